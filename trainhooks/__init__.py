@@ -13,9 +13,9 @@ if _TYPE_CHECKING:
     from trainhooks.hooks.best import BestCheckpointHook
     from trainhooks.hooks.context import HookContext
     from trainhooks.hooks.hook import Hook
-    from trainhooks.hooks.loading import LoadCheckpointHook
     from trainhooks.hooks.periodic import CheckpointHook
     from trainhooks.hooks.preemption import PreemptionHook
+    from trainhooks.hooks.start import LoadCheckpointHook
     from trainhooks.processors.processor import CheckpointProcessor
     from trainhooks.processors.safetensors import SafetensorsProcessor
     from trainhooks.processors.sharded import ShardedProcessor
@@ -61,7 +61,7 @@ _HOMES = {
     "hooks.best": ["BestCheckpointHook"],
     "hooks.context": ["HookContext"],
     "hooks.hook": ["Hook"],
-    "hooks.loading": ["LoadCheckpointHook"],
+    "hooks.start": ["LoadCheckpointHook"],
     "hooks.periodic": ["CheckpointHook"],
     "hooks.preemption": ["PreemptionHook"],
     "processors.processor": ["CheckpointProcessor"],

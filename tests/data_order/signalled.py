@@ -9,7 +9,7 @@ import time
 
 from torch.utils.data import DataLoader
 
-from trainhooks.data.workers import shielded_workers
+from trainhooks.compat.loader_workers import shielded_workers
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 

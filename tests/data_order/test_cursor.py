@@ -19,9 +19,9 @@ from tests.data_order.loaders import (
 )
 from tests.data_order.loop import inexact_saves, plain_script, play, stored
 from trainhooks.data import random_state
+from trainhooks.data.carried import fingerprint
 from trainhooks.data.cursor import DataCursor
 from trainhooks.data.resumable import ResumableLoader
-from trainhooks.data.sources import fingerprint
 from trainhooks.errors import MismatchError
 
 

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import trainhooks as th
-from trainhooks.data.workers import shielded_workers
+from trainhooks.compat.loader_workers import shielded_workers
 
 
 def test_workers_of_every_loader_survive_signals_and_end_with_the_trainer():

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from tests.formats.samples import SAMPLES
+from trainhooks.compat.placeholders import Placeholder
 from trainhooks.errors import DamageError, FormatError, StorageError
 from trainhooks.formats import detect, torch_file
-from trainhooks.formats.placeholders import Placeholder
 
 both_layouts = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import trainhooks as th
 from tests.training import Augmented, Job, seed_everything
-from trainhooks.weights.names import unwrap
+from trainhooks.tensors.names import unwrap
 
 _meshes = {}
 

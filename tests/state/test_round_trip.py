@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainhooks as th
-from trainhooks.state.health import is_finite
+from trainhooks.tensors.health import is_finite
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DENSE = [dtype for dtype in DTYPES if not str(dtype).startswith(("torch.q", "torch.bits"))]

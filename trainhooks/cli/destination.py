@@ -22,7 +22,7 @@ from trainhooks.folder.locate import locate
 from trainhooks.folder.outputs import output_source
 from trainhooks.formats import detect, huggingface, mindspore, plain, safetensors_file, torch_streaming
 from trainhooks.storage.backend import TEMPORARY_SUFFIX
-from trainhooks.weights.names import metadata_of, set_metadata
+from trainhooks.tensors.names import metadata_of, set_metadata
 
 FORMATS = ("safetensors", "torch", "huggingface", "mindspore")
 _BY_ENDING = {"safetensors": "safetensors", "pth": "torch", "pt": "torch", "bin": "torch", "ckpt": "mindspore"}

@@ -13,7 +13,7 @@ import torch
 from trainhooks.cli import console
 from trainhooks.cli.entries import Dense, Entry, Skipped, dtype_name, shape_text, wide_pieces
 from trainhooks.cli.source import add_key_option, add_selection_options, add_trust_option, open_source, selected
-from trainhooks.weights.fingerprints import fingerprint
+from trainhooks.tensors.fingerprints import fingerprint
 
 _SHOWN = 40
 _STRUCTURAL = ("only in A", "only in B", "shape")

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from trainhooks.weights.names import metadata_of, set_metadata
+from trainhooks.tensors.identity import identity, is_dense
+from trainhooks.tensors.names import metadata_of, set_metadata
 from trainhooks.weights.sources import LazyWeights
-from trainhooks.weights.tensors import identity, is_dense
 
 _PIECE = 1 << 20
 

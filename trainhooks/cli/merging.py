@@ -12,7 +12,7 @@ from trainhooks.cli import console
 from trainhooks.cli.entries import Dense, Entry, Other, Skipped
 from trainhooks.cli.source import Source
 from trainhooks.errors import MismatchError
-from trainhooks.weights.fingerprints import fingerprint
+from trainhooks.tensors.fingerprints import fingerprint
 from trainhooks.weights.mismatches import summarise
 from trainhooks.weights.patterns import subset
 

@@ -20,7 +20,7 @@ from trainhooks.formats import detect, huggingface
 from trainhooks.formats.foreign_state import model_file
 from trainhooks.formats.nesting import find_weights
 from trainhooks.state import stored
-from trainhooks.state.health import model_sample
+from trainhooks.tensors.health import model_sample
 from trainhooks.weights import sources
 from trainhooks.weights.patterns import matching_names
 from trainhooks.weights.reading import weights_of

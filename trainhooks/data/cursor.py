@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
-from trainhooks.data import random_state, sources
+from trainhooks.data import carried, random_state
 from trainhooks.data.history import LoaderHistory
 from trainhooks.data.passes import Pass, StatefulPass, pass_over
 from trainhooks.data.resumable import length_of
@@ -133,9 +133,9 @@ class DataCursor:
     def _probe(self, current: Pass, iterator: Iterator[Any]) -> Iterator[Any]:
         """Yield two batches, and see whether the sampler still draws from the global state after the first."""
         for number in range(2):
-            before = sources.fingerprint(random_state.capture())
+            before = carried.fingerprint(random_state.capture())
             for batch in islice(iterator, 1):
-                if number and sources.fingerprint(random_state.capture()) != before:
+                if number and carried.fingerprint(random_state.capture()) != before:
                     reason = "its sampler draws from the global random state while the workers read ahead"
                     self._warn(current, [f"{reason}. Give the sampler a generator, or use trainhooks.ResumableLoader"])
                 current.batches += 1

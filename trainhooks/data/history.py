@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainhooks.data.sources import Source, fingerprint, read, write
+from trainhooks.data.carried import Source, fingerprint, read, write
 
 
 class LoaderHistory:

@@ -11,7 +11,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from trainhooks.data import ended_workers, random_state, sources
+from trainhooks.compat import ended_workers
+from trainhooks.data import carried, random_state
 from trainhooks.data.resumable import ResumableLoader, WorkerStart, length_of
 from trainhooks.errors import MismatchError
 
@@ -33,7 +34,7 @@ class Pass:
         self.workers: int = getattr(loader, "num_workers", 0)
         self.sources = self._find_sources()
         self._start: dict[str, Any] = {}
-        self._sampler = sources.distributed_sampler(loader)
+        self._sampler = carried.distributed_sampler(loader)
 
     def caveats(self) -> Iterator[str]:
         """Yield each reason why a resume would not be exact, with its remedy."""
@@ -61,7 +62,7 @@ class Pass:
             self._sampler.set_epoch(0)
 
     def start(self) -> Iterator[Any]:
-        self._start = {"random": random_state.capture(), "sources": sources.read(self.sources)}
+        self._start = {"random": random_state.capture(), "sources": carried.read(self.sources)}
         if self._sampler is not None:
             self._start["sampler_epoch"] = self._sampler.epoch
         return self._iterator()
@@ -75,7 +76,7 @@ class Pass:
             )
         self._start, self.batches = state["start"], state["batches"]
         random_state.restore(self._start["random"])
-        sources.write(self.sources, self._start["sources"])
+        carried.write(self.sources, self._start["sources"])
         if self._sampler is not None and "sampler_epoch" in self._start:
             self._sampler.set_epoch(self._start["sampler_epoch"])
         return self._seek(state)
@@ -100,8 +101,8 @@ class Pass:
             "start": self._start,
         }
 
-    def _find_sources(self) -> dict[str, sources.Source]:
-        return sources.generators(self.loader) | sources.counters(self.loader)
+    def _find_sources(self) -> dict[str, carried.Source]:
+        return carried.generators(self.loader) | carried.counters(self.loader)
 
     def _iterator(self) -> Iterator[Any]:
         # torchdata makes an iterator for an early state_dict() and serves it next, whatever was restored since.
@@ -189,19 +190,19 @@ class StatefulPass(Pass):
 
     def state_dict(self) -> dict[str, Any]:
         position = copy.deepcopy(self.loader.state_dict())
-        ended = ended_workers.ended_in(position) if sources.comes_from(self.loader, "torchdata") else set()
+        ended = ended_workers.ended_in(position) if carried.comes_from(self.loader, "torchdata") else set()
         return {**super().state_dict(), "position": position, "ended_workers": sorted(ended | self._ended)}
 
-    def _find_sources(self) -> dict[str, sources.Source]:
+    def _find_sources(self) -> dict[str, carried.Source]:
         found = super()._find_sources()
-        if not sources.comes_from(self.loader, "torchdata"):
-            return {**found, "state": sources.stateful(self.loader)}
+        if not carried.comes_from(self.loader, "torchdata"):
+            return {**found, "state": carried.stateful(self.loader)}
         # Between passes only its parts are restored: given a finished state, the loader makes two iterators, and
         # so draws twice from the global generator.
-        links = sources.SAMPLER_LINKS if self.workers else (*sources.SAMPLER_LINKS, "dataset")
-        for prefix, part in sources.parts(self.loader, links):
-            if prefix and sources.is_stateful(part):
-                found[f"{prefix}state"] = sources.stateful(part)
+        links = carried.SAMPLER_LINKS if self.workers else (*carried.SAMPLER_LINKS, "dataset")
+        for prefix, part in carried.parts(self.loader, links):
+            if prefix and carried.is_stateful(part):
+                found[f"{prefix}state"] = carried.stateful(part)
         return found
 
     def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
@@ -247,9 +248,9 @@ class ResumablePass(Pass):
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "position": self.loader.state_dict()}
 
-    def _find_sources(self) -> dict[str, sources.Source]:
-        seed = sources.attribute(self.loader, "seed", automatic=self.loader.seed_is_automatic)
-        return {**sources.generators(self.loader), "seed": seed}
+    def _find_sources(self) -> dict[str, carried.Source]:
+        seed = carried.attribute(self.loader, "seed", automatic=self.loader.seed_is_automatic)
+        return {**carried.generators(self.loader), "seed": seed}
 
     def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
         self.loader.load_state_dict(state["position"])
@@ -275,9 +276,9 @@ def _may_start_loaders(iterable: object) -> bool:
 
 def pass_over(iterable: Iterable[Any]) -> Pass:
     """Choose the kind of pass that suits a loader, looking through a progress bar."""
-    loader = getattr(iterable, "iterable", iterable) if sources.comes_from(iterable, "tqdm") else iterable
-    if sources.comes_from(loader, "accelerate"):
+    loader = getattr(iterable, "iterable", iterable) if carried.comes_from(iterable, "tqdm") else iterable
+    if carried.comes_from(loader, "accelerate"):
         return PreparedPass(iterable, loader)
     if isinstance(loader, ResumableLoader):
         return ResumablePass(iterable, loader)
-    return (StatefulPass if sources.is_stateful(loader) else Pass)(iterable, loader)
+    return (StatefulPass if carried.is_stateful(loader) else Pass)(iterable, loader)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from trainhooks.data import random_state, sources
+from trainhooks.data import carried, random_state
 from trainhooks.data.order import BuiltInOrder, Order, SampledOrder, derive_seed, shares
 from trainhooks.errors import MismatchError, UsageError
 
@@ -60,7 +60,7 @@ class ResumableLoader(DataLoader[T_co]):
         self.seed = _whole_number("seed", seed)
         self._shuffle = bool(shuffle)
         self._custom_order = sampler if batch_sampler is None else batch_sampler
-        self._presharded = sources.distributed_sampler(self)
+        self._presharded = carried.distributed_sampler(self)
         self._epoch = 0
         self._position = 0
         self._restored = False
@@ -87,7 +87,7 @@ class ResumableLoader(DataLoader[T_co]):
             "seed": self.seed,
             "epoch": self._epoch,
             "position": self._position,
-            "generators": sources.read(self._sampler_generators()) if generators is None else generators,
+            "generators": carried.read(self._sampler_generators()) if generators is None else generators,
             **self._shape(),
         }
 
@@ -99,7 +99,7 @@ class ResumableLoader(DataLoader[T_co]):
                 f"This is no state of a ResumableLoader: it lacks {missing}. Use the kind of loader that saved it."
             )
         position = self._translate(state, shape) if state["position"] else 0
-        sources.write(self._sampler_generators(), state["generators"])
+        carried.write(self._sampler_generators(), state["generators"])
         self._begin(state["epoch"])
         self._request.epoch = None
         self.seed, self._position, self._restored = state["seed"], position, True
@@ -141,13 +141,13 @@ class ResumableLoader(DataLoader[T_co]):
             return BuiltInOrder(len(self.sampler), seed if self._shuffle else None)  # type: ignore[arg-type]
         with random_state.preserved():
             random_state.seed_host(derive_seed(seed, "set_epoch"))
-            for _, part in sources.parts(self._custom_order, sources.SAMPLER_LINKS):
+            for _, part in carried.parts(self._custom_order, carried.SAMPLER_LINKS):
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(self._epoch)
         generators = self._sampler_generators()
         if self._position and self._epoch_generators is not None:
-            sources.write(generators, self._epoch_generators)
-        self._epoch_generators = sources.read(generators)
+            carried.write(generators, self._epoch_generators)
+        self._epoch_generators = carried.read(generators)
         return SampledOrder(self._custom_order, seed, self._ranks()[1])
 
     def _tasks(self, order: Order, epoch: int, position: int, ends: deque[int]) -> Iterator[tuple[int, Any]]:
@@ -186,8 +186,8 @@ class ResumableLoader(DataLoader[T_co]):
     def _items_per_batch(self) -> int:
         return self.batch_size or 1
 
-    def _sampler_generators(self) -> dict[str, sources.Source]:
-        return sources.generators(self._custom_order, sources.SAMPLER_LINKS)
+    def _sampler_generators(self) -> dict[str, carried.Source]:
+        return carried.generators(self._custom_order, carried.SAMPLER_LINKS)
 
     def _ranks(self) -> tuple[int, int]:
         if self.shard and self._presharded is None and dist.is_available() and dist.is_initialized():

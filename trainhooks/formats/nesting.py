@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from trainhooks.compat.placeholders import Placeholder
 from trainhooks.errors import FormatError
-from trainhooks.formats.placeholders import Placeholder
 
 MAX_DEPTH = 64
 

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 import torch
 
 from trainhooks import storage
+from trainhooks.compat import placeholders
 from trainhooks.errors import DamageError, FormatError, TrainhooksError
-from trainhooks.formats import placeholders
 from trainhooks.formats.window import is_on_disk, unreadable, window
 
 ZIP_MAGIC = b"PK\x03\x04"

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from trainhooks.data.workers import shielded_workers
+from trainhooks.compat.loader_workers import shielded_workers
 from trainhooks.errors import UsageError
 from trainhooks.hooks import arguments
 from trainhooks.hooks.context import HookContext

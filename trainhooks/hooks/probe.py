@@ -149,7 +149,7 @@ class Probe(Hook):
 
 def _state_values(state: TrainingState) -> dict[str, str]:
     from trainhooks.formats import plain
-    from trainhooks.weights.names import unwrapped_buffers, unwrapped_state_dict
+    from trainhooks.tensors.names import unwrapped_buffers, unwrapped_state_dict
 
     values = {}
     for name, optimizer in state._optimizers.items():
@@ -186,7 +186,7 @@ def _dotted(section: str, name: str) -> str:
 
 def _fingerprint(value: Any, within: tuple[int, ...] = ()) -> str:
     """Of any value at all. A part with no stable form, such as a lock or an open file, counts by its type alone."""
-    from trainhooks.weights.fingerprints import local_fingerprint
+    from trainhooks.tensors.fingerprints import local_fingerprint
 
     if id(value) in within or len(within) > _MAX_BATCH_DEPTH:
         return type(value).__name__

@@ -22,13 +22,13 @@ from trainhooks.formats.foreign_state import read_training_state
 from trainhooks.processors import shards
 from trainhooks.processors.opening import OpenFile, open_everywhere
 from trainhooks.ranks import Ranks
-from trainhooks.state.health import model_sample
 from trainhooks.state.restore import LoadReport, plan_weights, restore_all, restore_weights
 from trainhooks.state.stored import StoredState, fitted, from_foreign, is_ours, owned_copy, parse
 from trainhooks.state.training import TrainingState
-from trainhooks.weights.names import set_metadata, unwrapped_state_dict
+from trainhooks.tensors.health import model_sample
+from trainhooks.tensors.identity import is_dtensor
+from trainhooks.tensors.names import set_metadata, unwrapped_state_dict
 from trainhooks.weights.reading import load_weights
-from trainhooks.weights.tensors import is_dtensor
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from trainhooks import storage
 from trainhooks.errors import StorageError
 from trainhooks.state.training import TrainingState
 from trainhooks.storage.backend import TEMPORARY_SUFFIX
-from trainhooks.weights.names import unwrap
+from trainhooks.tensors.names import unwrap
 
 
 def contents(state: TrainingState, tokenizer: Any, *, beside: str) -> dict[str, bytes]:

@@ -26,15 +26,15 @@ from trainhooks.processors.side_by_side import side_by_side
 from trainhooks.ranks import Ranks, current_rank
 from trainhooks.state.capture import Snapshot, capture, gathered
 from trainhooks.state.frozen_base import FrozenBase
-from trainhooks.state.health import is_finite, model_sample
 from trainhooks.state.restore import LoadReport
 from trainhooks.state.training import TrainingState
+from trainhooks.tensors.health import is_finite, model_sample
+from trainhooks.tensors.names import unwrap
 from trainhooks.weights.frozen import (
     FrozenChangedError,
     assert_skipped_parameters_are_frozen,
     with_check_parameter_frozen,
 )
-from trainhooks.weights.names import unwrap
 from trainhooks.weights.patterns import as_patterns
 
 PathLike = str | os.PathLike[str]

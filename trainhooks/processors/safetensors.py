@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from trainhooks.formats import safetensors_file
 from trainhooks.processors.processor import CheckpointProcessor
-from trainhooks.weights.tensors import local_part
+from trainhooks.tensors.identity import local_part
 
 
 class SafetensorsProcessor(CheckpointProcessor):

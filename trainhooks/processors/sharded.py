@@ -15,8 +15,8 @@ from trainhooks.processors import shards
 from trainhooks.processors.processor import CheckpointProcessor, completed
 from trainhooks.processors.side_by_side import side_by_side
 from trainhooks.state.capture import Snapshot
-from trainhooks.state.health import is_finite
-from trainhooks.weights.tensors import identity
+from trainhooks.tensors.health import is_finite
+from trainhooks.tensors.identity import identity
 
 
 class ShardedProcessor(CheckpointProcessor):

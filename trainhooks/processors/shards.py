@@ -20,7 +20,7 @@ from trainhooks.folder.catalogue import Checkpoint
 from trainhooks.formats import plain, torch_writer
 from trainhooks.formats.manifest import StoredFile
 from trainhooks.ranks import Ranks
-from trainhooks.weights.tensors import is_dtensor
+from trainhooks.tensors.identity import is_dtensor
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.planner import SavePlan

@@ -16,9 +16,9 @@ from trainhooks.ranks import Ranks
 from trainhooks.state.capture import gathered
 from trainhooks.state.frozen_base import base_values
 from trainhooks.state.training import TrainingState
+from trainhooks.tensors.identity import identity
+from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_state_dict
 from trainhooks.weights.loading import plan_load
-from trainhooks.weights.names import metadata_of, set_metadata, unwrapped_state_dict
-from trainhooks.weights.tensors import identity
 
 
 def whole_weights(readers: Readers, checkpoint: Checkpoint, state: TrainingState, ranks: Ranks) -> Mapping[str, Any]:

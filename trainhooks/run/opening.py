@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from trainhooks.checkpoints.keeper import Keeper
 from trainhooks.checkpoints.saver import Saver
 from trainhooks.checkpoints.starting import StartPolicy, start
+from trainhooks.compat import vector_math
 from trainhooks.hooks.context import HookContext
 from trainhooks.processors.processor import CheckpointProcessor
 from trainhooks.ranks import Ranks
-from trainhooks.run import vector_math
 from trainhooks.run.pitfalls import Pitfalls
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.safe_points import Point, SafePoints

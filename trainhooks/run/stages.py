@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 
 from trainhooks.errors import UsageError
 from trainhooks.hooks.hook import Hook
-from trainhooks.hooks.loading import LoadCheckpointHook
 from trainhooks.hooks.periodic import CheckpointHook
 from trainhooks.hooks.preemption import PreemptionHook
 from trainhooks.hooks.probe import PLAN_VARIABLE, Probe
+from trainhooks.hooks.start import LoadCheckpointHook
 
 Hooks = Iterable[Hook] | Mapping[str, Hook]
 

@@ -20,7 +20,6 @@ from trainhooks.formats import plain
 from trainhooks.formats.manifest import FORMAT_VERSION, Manifest
 from trainhooks.ranks import Ranks
 from trainhooks.state.gradients import Gradients, sort_gradients
-from trainhooks.state.health import model_sample
 from trainhooks.state.training import (
     SOLE,
     Stateful,
@@ -32,9 +31,10 @@ from trainhooks.state.training import (
     optimized_parameters,
     plain_optimizer,
 )
-from trainhooks.weights.fingerprints import local_fingerprint
-from trainhooks.weights.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict, walk
-from trainhooks.weights.tensors import identity, is_dtensor
+from trainhooks.tensors.fingerprints import local_fingerprint
+from trainhooks.tensors.health import model_sample
+from trainhooks.tensors.identity import identity, is_dtensor
+from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict, walk
 
 log = logging.getLogger(__name__)
 

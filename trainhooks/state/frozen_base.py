@@ -11,11 +11,11 @@ from torch.nn import Module
 
 from trainhooks.errors import MismatchError
 from trainhooks.ranks import Ranks
-from trainhooks.weights.fingerprints import fingerprint, fingerprints, local_fingerprint
+from trainhooks.tensors.fingerprints import fingerprint, fingerprints, local_fingerprint
+from trainhooks.tensors.identity import identity, is_dtensor
+from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.mismatches import summarise
-from trainhooks.weights.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.patterns import matching_names
-from trainhooks.weights.tensors import identity, is_dtensor
 
 _SPARE_BYTES = 64 << 20
 

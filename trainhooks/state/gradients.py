@@ -12,7 +12,7 @@ import torch
 
 from trainhooks.ranks import Ranks
 from trainhooks.state.training import TrainingState, optimized_parameters, plain_optimizer
-from trainhooks.weights.tensors import is_dtensor, like, local_part
+from trainhooks.tensors.identity import is_dtensor, like, local_part
 
 
 class GradientWatch:

@@ -10,7 +10,7 @@ import torch
 
 from trainhooks.formats import plain
 from trainhooks.state.training import Stateful, TrainingState
-from trainhooks.weights.fingerprints import local_fingerprint
+from trainhooks.tensors.fingerprints import local_fingerprint
 
 
 def hold(state: TrainingState) -> Callable[[], None]:

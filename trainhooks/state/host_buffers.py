@@ -14,7 +14,7 @@ import torch
 from trainhooks.formats import plain
 from trainhooks.state.memory import available_bytes
 from trainhooks.storage.direct import allocate
-from trainhooks.weights.tensors import is_dense, is_dtensor, local_part
+from trainhooks.tensors.identity import is_dense, is_dtensor, local_part
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from trainhooks.weights.tensors import is_dense
+from trainhooks.tensors.identity import is_dense
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")

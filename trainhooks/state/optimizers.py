@@ -9,8 +9,8 @@ import torch
 
 from trainhooks.errors import MismatchError
 from trainhooks.state.training import plain_optimizer
+from trainhooks.tensors.identity import is_dtensor
 from trainhooks.weights.mismatches import summarise
-from trainhooks.weights.tensors import is_dtensor
 
 WEIGHTS_ALONE = "Use the same kind, or start a new folder with resume_from and load_all_state=False."
 

@@ -31,10 +31,10 @@ from trainhooks.state.training import (
     optimized_parameters,
     plain_optimizer,
 )
+from trainhooks.tensors.identity import is_dtensor
+from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_state_dict
 from trainhooks.weights.loading import LoadPlan, plan_load
 from trainhooks.weights.mismatches import summarise
-from trainhooks.weights.names import metadata_of, set_metadata, unwrapped_state_dict
-from trainhooks.weights.tensors import is_dtensor
 
 
 @dataclass(frozen=True)

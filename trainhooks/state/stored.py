@@ -16,8 +16,8 @@ from trainhooks.formats.manifest import FORMAT_VERSION, NewerFormatError, Progre
 from trainhooks.state import optimizers
 from trainhooks.state.memory import quick_clone
 from trainhooks.state.training import SOLE, TrainingState, label, optimized_parameters
+from trainhooks.tensors.identity import is_dtensor, like
 from trainhooks.weights.receivers import reshard
-from trainhooks.weights.tensors import is_dtensor, like
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from trainhooks.errors import UsageError
 from trainhooks.formats import plain
 from trainhooks.formats.manifest import Progress
 from trainhooks.state.public_config import public_config
-from trainhooks.weights.names import unwrapped_parameters, walk
-from trainhooks.weights.tensors import identity
+from trainhooks.tensors.identity import identity
+from trainhooks.tensors.names import unwrapped_parameters, walk
 
 if TYPE_CHECKING:
     from trainhooks.ranks import Ranks

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from torch.nn import Module
 
 from trainhooks.errors import MismatchError, UsageError
-from trainhooks.weights.fingerprints import fingerprints
+from trainhooks.tensors.fingerprints import fingerprints
+from trainhooks.tensors.identity import identity
+from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.mismatches import summarise
-from trainhooks.weights.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.patterns import Patterns, as_patterns, matching_names
-from trainhooks.weights.tensors import identity
 
 
 class FrozenChangedError(MismatchError):

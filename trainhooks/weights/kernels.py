@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from trainhooks.errors import UsageError
+from trainhooks.tensors.names import metadata_of
 from trainhooks.weights import transforms
-from trainhooks.weights.names import metadata_of
 from trainhooks.weights.patterns import (
     Patterns,
     as_patterns,

@@ -10,11 +10,9 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from trainhooks.errors import MismatchError, UsageError
-from trainhooks.weights import receivers
-from trainhooks.weights.fingerprints import local_fingerprint
-from trainhooks.weights.kernels import Kernel, apply_kernels
-from trainhooks.weights.mismatches import Shapes, describe_shapes, key_problems, not_ignored, refusal, summarise
-from trainhooks.weights.names import (
+from trainhooks.tensors.fingerprints import local_fingerprint
+from trainhooks.tensors.identity import identity, is_dense, is_dtensor, like, local_part
+from trainhooks.tensors.names import (
     metadata_of,
     resolve_stored_metadata,
     resolve_stored_names,
@@ -22,8 +20,10 @@ from trainhooks.weights.names import (
     unwrapped_state_dict,
     walk,
 )
+from trainhooks.weights import receivers
+from trainhooks.weights.kernels import Kernel, apply_kernels
+from trainhooks.weights.mismatches import Shapes, describe_shapes, key_problems, not_ignored, refusal, summarise
 from trainhooks.weights.patterns import Patterns, as_patterns, count_keys, require_state_dict
-from trainhooks.weights.tensors import identity, is_dense, is_dtensor, like, local_part
 
 __all__ = ["LoadPlan", "like", "load_state_dict_into_model", "plan_load"]
 

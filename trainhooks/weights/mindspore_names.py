@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from trainhooks.errors import UsageError
+from trainhooks.tensors.names import resolve_stored_names, unwrapped_state_dict, walk
 from trainhooks.weights.mismatches import summarise
-from trainhooks.weights.names import resolve_stored_names, unwrapped_state_dict, walk
 from trainhooks.weights.patterns import require_state_dict, subset
 from trainhooks.weights.transforms import rename_keys
 

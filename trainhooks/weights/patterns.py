@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from trainhooks.errors import UsageError
-from trainhooks.weights.names import metadata_of, set_metadata
+from trainhooks.tensors.names import metadata_of, set_metadata
 
 Patterns = str | Iterable[str] | None
 

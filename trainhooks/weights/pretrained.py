@@ -11,9 +11,9 @@ import torch
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, FormatError, MismatchError, MissingFileError, UsageError
+from trainhooks.tensors.names import unwrapped_state_dict
 from trainhooks.weights.kernels import Kernel, apply_kernels, as_kernels
 from trainhooks.weights.mismatches import summarise
-from trainhooks.weights.names import unwrapped_state_dict
 from trainhooks.weights.reading import load_weights, read_checkpoint
 from trainhooks.weights.transforms import as_device, converter
 

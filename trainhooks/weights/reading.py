@@ -8,8 +8,8 @@ from typing import Any
 
 from trainhooks import storage
 from trainhooks.errors import FormatError
+from trainhooks.tensors.names import metadata_of, rename_owner, set_metadata
 from trainhooks.weights import sources
-from trainhooks.weights.names import metadata_of, rename_owner, set_metadata
 from trainhooks.weights.sources import Found, LazyWeights, Request
 
 log = logging.getLogger(__name__)

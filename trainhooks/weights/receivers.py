@@ -11,7 +11,8 @@ from torch.nn import Module
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from trainhooks.weights.names import (
+from trainhooks.tensors.identity import is_dtensor, like, local_part
+from trainhooks.tensors.names import (
     children,
     path_unwrapper,
     rename_owner,
@@ -20,7 +21,6 @@ from trainhooks.weights.names import (
     walk,
     wrapped_name,
 )
-from trainhooks.weights.tensors import is_dtensor, like, local_part
 
 EXTRA_STATE = "_extra_state"
 

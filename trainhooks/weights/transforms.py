@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from trainhooks.errors import UsageError
-from trainhooks.weights.names import metadata_of, set_metadata
+from trainhooks.tensors.identity import identity
+from trainhooks.tensors.names import metadata_of, set_metadata
 from trainhooks.weights.patterns import closest, require_state_dict, subset
-from trainhooks.weights.tensors import identity
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tests.weights.models import Net, Tied, assert_same
+from trainhooks.tensors.names import unwrap, unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights import assert_skipped_parameters_are_frozen, load_state_dict_into_model
-from trainhooks.weights.names import unwrap, unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import xxhash
 
-from trainhooks.weights.fingerprints import fingerprint
-from trainhooks.weights.tensors import is_dense, local_part
+from trainhooks.tensors.fingerprints import fingerprint
+from trainhooks.tensors.identity import is_dense, local_part
 
 _SAMPLED_TENSORS = 64
 _SAMPLED_VALUES = 256

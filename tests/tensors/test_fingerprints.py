@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.weights.models import Tied
 from trainhooks.errors import UsageError
-from trainhooks.weights.fingerprints import fingerprint, fingerprints
+from trainhooks.tensors.fingerprints import fingerprint, fingerprints
 
 
 @dataclass

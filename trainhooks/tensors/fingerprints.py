@@ -34,7 +34,7 @@ import xxhash
 from torch.nn.parameter import is_lazy
 
 from trainhooks.errors import UsageError
-from trainhooks.weights.tensors import identity, is_dtensor, local_part
+from trainhooks.tensors.identity import identity, is_dtensor, local_part
 
 _CHUNK_BYTES = 16 << 20
 

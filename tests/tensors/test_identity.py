@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainhooks.tensors.fingerprints import fingerprints, local_fingerprint
+from trainhooks.tensors.names import unwrapped_state_dict
 from trainhooks.weights import FrozenChangedError, load_state_dict_into_model, with_check_parameter_frozen
-from trainhooks.weights.fingerprints import fingerprints, local_fingerprint
 from trainhooks.weights.loading import like
-from trainhooks.weights.names import unwrapped_state_dict
 
 
 def test_ranks_load_their_slices_alone_and_agree_on_fingerprints(tmp_path):
