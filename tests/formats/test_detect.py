@@ -19,7 +19,7 @@ from trainhooks.formats import detect
         (b'{"error": "Entry not found"}', "JSON text"),
         (b"", "empty"),
         (bytes(4096), "unfinished download"),
-        (gzip.compress(b"weights"), "gzip"),
+        (gzip.compress(b"weights", mtime=0), "gzip"),
         (pickle.dumps({"some": "weights"}), "plain pickle"),
         (b"Access to this model is restricted.", "Access to this model"),
     ],
