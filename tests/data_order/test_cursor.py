@@ -1,4 +1,4 @@
-from itertools import islice
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -196,3 +196,34 @@ def test_on_other_ranks_an_ordinary_loader_starts_its_pass_again(caplog):
     assert torch.equal(torch.rand(3), torch.rand(3, generator=seeded(77)))
     (warning,) = warnings_in(caplog)
     assert "starts again" in warning
+
+
+class Twice:
+    def __init__(self, loader):
+        self.get_loader = lambda: loader
+
+    def __iter__(self):
+        for _ in range(2):
+            yield from self.get_loader()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "warned"),
+    [
+        (lambda loader: chain(loader, loader), True),
+        (Twice, True),
+        (lambda loader: islice(Twice(loader), 6), True),
+        (lambda loader: (batch + 1 for batch in loader), False),
+        (lambda loader: chain(loader, [torch.zeros(2, 4)]), False),
+    ],
+    ids=["chain", "class", "nested", "one pass", "chain of one loader"],
+)
+def test_a_wrapper_gets_a_warning_only_if_it_starts_a_loader_within_the_pass(wrap, warned, caplog):
+    def script(loop):
+        loader = shuffled()
+        for _ in loop.epochs(2):
+            for batch in loop.batches(wrap(loader)):
+                loop.step(batch, len(list(DataLoader(range(2)))))
+
+    assert bool(inexact_saves(script)) == warned
+    assert ("yield from run.batches(loader)" in caplog.text) == warned

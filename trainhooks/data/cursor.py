@@ -1,11 +1,14 @@
 """Keep the place in the user's data, so that a resumed loop carries on from the exact batch."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from trainhooks.compat import loader_starts
 from trainhooks.data import carried, random_state
 from trainhooks.data.history import LoaderHistory
 from trainhooks.data.passes import Pass, StatefulPass, pass_over
@@ -13,6 +16,11 @@ from trainhooks.data.resumable import length_of
 from trainhooks.errors import MismatchError
 
 logger = logging.getLogger(__name__)
+
+_RESTARTS = (
+    "it has started a DataLoader again, or a second one, whose shuffle cannot be repeated. "
+    "Wrap the other way round, as in `while True: yield from run.batches(loader)`"
+)
 
 
 class DataCursor:
@@ -62,6 +70,9 @@ class DataCursor:
             try:
                 if is_new and current.workers and current.method == "replay":
                     yield from self._probe(current, iterator)
+                if not isinstance(current.loader, DataLoader | Sequence):
+                    yield from self._watch_for_loaders(current, iterator)
+                    return
                 for batch in iterator:
                     current.batches += 1
                     yield batch
@@ -140,6 +151,16 @@ class DataCursor:
                     self._warn(current, [f"{reason}. Give the sampler a generator, or use trainhooks.ResumableLoader"])
                 current.batches += 1
                 yield batch
+
+    def _watch_for_loaders(self, current: Pass, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Yield the batches, and see whether a DataLoader within the iterable begins a pass after the first."""
+        with loader_starts.counted() as counter:
+            for batch in iterator:
+                if counter.starts and current.batches and current.method == "replay":
+                    self._warn(current, [_RESTARTS])
+                current.batches += 1
+                yield batch
+                counter.starts = 0
 
     def _close(self, current: Pass, outermost: bool, epoch: int | None) -> None:
         if current not in self._open:

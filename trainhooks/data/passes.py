@@ -1,15 +1,11 @@
 """One pass over a loader: what to record of it, and how to get back to the same batch."""
 
 import copy
-import gc
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain, islice
-from types import GeneratorType
+from itertools import islice
 from typing import Any
-
-from torch.utils.data import DataLoader
 
 from trainhooks.compat import ended_workers
 from trainhooks.data import carried, random_state
@@ -42,11 +38,6 @@ class Pass:
             yield f"persistent workers keep random state that cannot be saved. {_USE_OURS}, or persistent_workers=False"
         if self.workers and not getattr(self.loader, "in_order", True):
             yield "with in_order=False the order of its batches depends on timing. Leave that argument out"
-        if _may_start_loaders(self.loader):
-            yield (
-                "if it starts a DataLoader again, or a second one, that shuffle cannot be repeated. "
-                "Wrap the other way round, as in `while True: yield from run.batches(loader)`"
-            )
 
     @contextmanager
     def at_epoch(self, epoch: int) -> Iterator[None]:
@@ -255,23 +246,6 @@ class ResumablePass(Pass):
     def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
         self.loader.load_state_dict(state["position"])
         return iter(self.iterable)
-
-
-def _may_start_loaders(iterable: object) -> bool:
-    """Whether this is a chain or a generator function around a DataLoader, which may begin a pass at any batch."""
-    if isinstance(iterable, GeneratorType) and iterable.gi_frame is not None:
-        frame = iterable.gi_frame
-        within = [*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)]
-    elif isinstance(iterable, chain):
-        within = [
-            item
-            for source in gc.get_referents(iterable)
-            for part in gc.get_referents(source)
-            for item in gc.get_referents(part)
-        ]
-    else:
-        return False
-    return any(isinstance(item, DataLoader) for item in within)
 
 
 def pass_over(iterable: Iterable[Any]) -> Pass:
