@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from trainhooks.compat import ended_workers
+from trainhooks.compat import stateful_loader
 from trainhooks.data import carried, random_state
 from trainhooks.data.resumable import ResumableLoader, WorkerStart, length_of
 from trainhooks.errors import MismatchError
@@ -96,9 +96,7 @@ class Pass:
         return carried.generators(self.loader) | carried.counters(self.loader)
 
     def _iterator(self) -> Iterator[Any]:
-        # torchdata makes an iterator for an early state_dict() and serves it next, whatever was restored since.
-        if getattr(self.loader, "_initial_iter_for_state_dict", False):
-            self.loader.load_state_dict({})
+        stateful_loader.drop_early_iterator(self.loader)
         return iter(self.iterable)
 
     def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
@@ -181,7 +179,7 @@ class StatefulPass(Pass):
 
     def state_dict(self) -> dict[str, Any]:
         position = copy.deepcopy(self.loader.state_dict())
-        ended = ended_workers.ended_in(position) if carried.comes_from(self.loader, "torchdata") else set()
+        ended = stateful_loader.ended_in(position) if carried.comes_from(self.loader, "torchdata") else set()
         return {**super().state_dict(), "position": position, "ended_workers": sorted(ended | self._ended)}
 
     def _find_sources(self) -> dict[str, carried.Source]:
@@ -209,7 +207,7 @@ class StatefulPass(Pass):
             )
         self.loader.load_state_dict(copy.deepcopy(state["position"]))
         self._ended = frozenset(state["ended_workers"])
-        with ended_workers.kept_ended(self.loader, self._ended):
+        with stateful_loader.kept_ended(self.loader, self._ended):
             return iter(self.iterable)
 
 

@@ -8,22 +8,19 @@ The stored layout, in which any key may be absent:
     cuda     uint8 tensor, for the current device
 """
 
-import ctypes
 import logging
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainhooks.compat import numpy_state
 from trainhooks.errors import MismatchError
 
 logger = logging.getLogger(__name__)
-
-_TWISTER_BYTES = 4 * 625  # 624 words and the position
 
 
 def capture() -> dict[str, Any]:
@@ -116,7 +113,7 @@ def unpack_numpy(state: Any) -> Any:
 
 
 def _host_undo() -> Callable[[], None]:
-    python, undo_numpy, cpu = random.getstate(), _numpy_undo(), torch.get_rng_state()
+    python, undo_numpy, cpu = random.getstate(), numpy_state.undo_point(), torch.get_rng_state()
 
     def undo() -> None:
         random.setstate(python)
@@ -124,30 +121,6 @@ def _host_undo() -> Callable[[], None]:
         torch.set_rng_state(cpu)
 
     return undo
-
-
-def _numpy_undo() -> Callable[[], None]:
-    """Copy NumPy's state as bytes: `get_state` goes word by word, which slows a light loader by several percent."""
-    bits = np.random.mtrand.get_bit_generator()
-    if type(bits) is np.random.MT19937:
-        address = bits.ctypes.state_address
-        words = ctypes.string_at(address, _TWISTER_BYTES)
-
-        def undo() -> None:
-            np.random.mtrand.set_bit_generator(bits)  # This drops a cached normal.
-            ctypes.memmove(address, words, _TWISTER_BYTES)
-
-        # The one thing outside those bytes is a cached normal, which shows as a draw that leaves them unchanged.
-        normal = np.random.standard_normal()
-        if ctypes.string_at(address, _TWISTER_BYTES) != words:
-            undo()
-            return undo
-        *key, position = memoryview(words).cast("I").tolist()
-        state: Any = ("MT19937", key, position, 1, normal)
-        np.random.set_state(state)
-    else:
-        state = np.random.get_state(legacy=False)
-    return partial(np.random.set_state, state)
 
 
 def _bytes(state: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from trainhooks.compat import worker_info
 from trainhooks.data import carried, random_state
 from trainhooks.data.order import BuiltInOrder, Order, SampledOrder, derive_seed, shares
 from trainhooks.errors import MismatchError, UsageError
@@ -248,7 +249,7 @@ class WorkerStart:
     def __call__(self, worker_id: int) -> None:
         info = get_worker_info()
         if info is not None and isinstance(info.dataset, _SeededBatches):
-            object.__setattr__(info, "dataset", info.dataset.dataset)
+            worker_info.show_dataset(info.dataset.dataset)
         if self.user_function is not None:
             self.user_function(worker_id)
 

@@ -1,8 +1,4 @@
-"""Keep the workers of a StatefulDataLoader that had finished their shard from serving it again after a resume.
-
-torchdata asks every restored worker for another batch. A data set that rewinds itself when it ends, as it must for
-the next epoch, then starts over in the middle of this one.
-"""
+"""Work around two habits of torchdata's StatefulDataLoader that would spoil a resume."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +6,16 @@ from functools import partial
 from typing import Any, NoReturn
 
 from torch.utils.data import _DatasetKind
+
+
+def drop_early_iterator(loader: Any) -> None:
+    """Have the next pass make an iterator of its own.
+
+    A `state_dict()` before the first pass makes an iterator, which the loader then serves, whatever has been restored
+    in the meantime. Only a private flag shows this. Other loaders do not have it, and are left alone.
+    """
+    if getattr(loader, "_initial_iter_for_state_dict", False):
+        loader.load_state_dict({})
 
 
 def ended_in(position: Mapping[str, Any]) -> set[int]:
@@ -20,7 +26,11 @@ def ended_in(position: Mapping[str, Any]) -> set[int]:
 
 @contextmanager
 def kept_ended(loader: Any, ended: Collection[int]) -> Iterator[None]:
-    """Have those of the workers that start within the block yield nothing in their first pass."""
+    """Have those of the workers that start within the block yield nothing in their first pass.
+
+    torchdata asks every restored worker for another batch, even one that had finished its shard. A data set that
+    rewinds itself when it ends, as it must for the next epoch, would then start over in the middle of this one.
+    """
     if not ended:
         yield
         return
