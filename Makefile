@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak fuzz
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ bench: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m tests.durability.soak --kills 1000
 
+fuzz: .venv/.fuzz
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.fuzz $(ARGS)
+
 .venv/.package: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) --editable .
@@ -30,4 +33,8 @@ soak: .venv/.dev
 
 .venv/.dev: .venv/.package
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/.fuzz: .venv/.package
+	$(PIP) --editable '.[fuzz]'
 	touch $@
