@@ -111,8 +111,21 @@ def pickle_seeds():
     return [zipfile.ZipFile(file).read("archive/data.pkl"), *(pickle.dumps([item], 2) for item in foreign)]
 
 
-KINDS = "ndarray numpy_scalar bytes bytearray BytesIO set frozenset deque defaultdict range int path".split()
-FIELDS = "items data dtype shape maxlen factory hex text".split()
+KINDS = [
+    "ndarray",
+    "numpy_scalar",
+    "bytes",
+    "bytearray",
+    "BytesIO",
+    "set",
+    "frozenset",
+    "deque",
+    "defaultdict",
+    "range",
+    "int",
+    "path",
+]
+FIELDS = ["items", "data", "dtype", "shape", "maxlen", "factory", "hex", "text"]
 LEAVES = [None, 0, 1, -1, 8, 1 << 70, 0.5, "", "list", "0xf", "<f8", "|O", "|V0", "<U1", "<M8[s]", "i4,(", "\0"]
 LEAVES += [torch.zeros(8, dtype=torch.uint8), torch.zeros(0), torch.zeros(1, dtype=torch.bfloat16)]
 LEAVES += [torch.zeros(1, requires_grad=True), torch.zeros(1, device="meta")]

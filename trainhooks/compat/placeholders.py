@@ -1,4 +1,8 @@
-"""Inert stand-ins for the classes and functions that a foreign pickle names."""
+"""Inert stand-ins for the classes and functions that a foreign pickle names.
+
+torch's weights-only loader refuses a whole file for one unknown object. To offer it a stand-in, this must spell the
+object's name as the loader does, which takes torch's private tables, and must know how NumPy pickles its arrays.
+"""
 
 import pickletools
 import re

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState
 from accelerate.utils import set_seed
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainhooks import BestCheckpointHook, EpochTrainer, Hook, ResumableLoader, storage
+from trainhooks.compat import accelerate_state
 from trainhooks.config.folders import job_folder
 from trainhooks.config.targets import build, check, plain
 from trainhooks.errors import UsageError
@@ -54,7 +54,7 @@ def build_trainer(cfg: DictConfig, hooks: Mapping[str, Hook], swept: Sequence[st
     optimizer = build(plain(cfg.optimizer), "optimizer", [item for item in model.parameters() if item.requires_grad])
     options = {"seed": seed, "shuffle": True, **(plain(cfg.get("loader")) or {})}
     # Accelerate keeps the precision of the previous member of a sweep, and refuses another.
-    AcceleratorState._reset_state()
+    accelerate_state.forget_settings()
     trainer: EpochTrainer = build(
         plain(cfg.trainer),
         "trainer",

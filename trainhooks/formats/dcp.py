@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 import torch
 from torch.distributed.checkpoint import metadata as meta
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from trainhooks import storage
+from trainhooks.compat.torch_dcp import StorageInfo
 from trainhooks.errors import DamageError, FormatError, MismatchError, MissingFileError
 from trainhooks.formats import torch_file
 from trainhooks.formats.inside import name_inside
@@ -125,13 +125,13 @@ def _index(state: dict[str, Any]) -> meta.MetadataIndex:
     return meta.MetadataIndex(state["fqn"], None if offset is None else _size(offset), state.get("index"))
 
 
-def _place(state: dict[str, Any], name: str) -> _StorageInfo:
+def _place(state: dict[str, Any], name: str) -> StorageInfo:
     if state.get("transform_descriptors"):
         raise FormatError(f"{name} uses the extensions {state['transform_descriptors']}. Save it again without them.")
     offset, length = int(state["offset"]), int(state["length"])
     if min(offset, length) < 0:
         raise ValueError("negative offset")
-    return _StorageInfo(name_inside(state["relative_path"], name), offset, length)
+    return StorageInfo(name_inside(state["relative_path"], name), offset, length)
 
 
 def read_into(

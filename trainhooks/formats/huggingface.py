@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from trainhooks import storage
+from trainhooks.compat.torch_modules import metadata_of, set_metadata
 from trainhooks.errors import DamageError, FormatError, MissingFileError, UsageError
 from trainhooks.formats import bounded_json, detect, safetensors_file
 from trainhooks.formats.inside import name_inside
@@ -106,8 +107,8 @@ def read_shards(file: BinaryIO, path: str, *, trusted: bool = False, mapped: boo
             state[key] = content[key]
         # Like transformers, keep what the index leaves out: the other names of tied tensors, for one.
         state.update({key: value for key, value in content.items() if key not in state})
-        if metadata := getattr(content, "_metadata", None):
-            vars(state).setdefault("_metadata", OrderedDict()).update(metadata)
+        if metadata := metadata_of(content):
+            set_metadata(state, {**(metadata_of(state) or {}), **metadata})
     return state
 
 
@@ -135,7 +136,7 @@ def write_folder(
     shards = _split(state_dict, ties, max_shard_bytes)
     count = len(shards)
     names = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)] if count > 1 else _WEIGHT_FILES[:1]
-    vars(shards[0])["_metadata"] = getattr(state_dict, "_metadata", None)
+    set_metadata(shards[0], metadata_of(state_dict))
     storage.make_folder(folder)
     for name, shard in zip(names, shards, strict=True):
         storage.write(storage.join(folder, name), partial(safetensors_file.write, state_dict=shard, fetch=fetch))

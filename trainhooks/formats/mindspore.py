@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from trainhooks import storage
+from trainhooks.compat.torch_modules import metadata_of, set_metadata
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.formats import bounded_json, mindspore_records
 
@@ -130,7 +131,7 @@ def _flatten(value: Any, path: tuple[str, ...], values: dict[str, Any] | None) -
         for key, item in value.items():
             inner = (*path, str(key))
             items.append([_flatten(key, inner, None), _flatten(item, inner, values)])
-        return {"dict": items, "metadata": _flatten(getattr(value, "_metadata", None), (*path, "_metadata"), None)}
+        return {"dict": items, "metadata": _flatten(metadata_of(value), (*path, "_metadata"), None)}
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return {kind: [_flatten(item, (*path, str(index)), values) for index, item in enumerate(value)]}
@@ -173,9 +174,7 @@ def _nest(outline: Any, values: Mapping[str, Any]) -> Any:
         items = {_nest(key, values): _nest(item, values) for key, item in outline["dict"]}
         if outline["metadata"] is None:
             return items
-        state_dict = OrderedDict(items)
-        vars(state_dict)["_metadata"] = _nest(outline["metadata"], values)
-        return state_dict
+        return set_metadata(OrderedDict(items), _nest(outline["metadata"], values))
     ((kind, content),) = outline.items()
     if kind == "tensor":
         return values[content]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from trainhooks.compat.placeholders import Placeholder
+from trainhooks.compat.torch_modules import metadata_of, set_metadata
 from trainhooks.errors import FormatError
 
 MAX_DEPTH = 64
@@ -91,9 +92,7 @@ class _Search:
             if clash := next((entry for entry in entries if entry in flat), None):
                 raise FormatError(f"{self._name} has two values for {clash!r}, so it has no flat form.")
             flat.update(entries)
-        if isinstance(metadata := getattr(content, "_metadata", None), Mapping):
-            vars(flat)["_metadata"] = metadata
-        return flat
+        return set_metadata(flat, metadata_of(content))
 
 
 def _is_training_state(key: object, value: object) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainhooks.compat.torch_modules import metadata_of, set_metadata
 from trainhooks.errors import FormatError, UsageError
 
 TAG = "__trainhooks__"
@@ -76,9 +77,7 @@ def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
     if type(original) is dict:
         return items
     result = Counter(items) if isinstance(original, Counter) else OrderedDict(items)
-    if hasattr(original, "_metadata"):
-        result._metadata = original._metadata  # type: ignore[union-attr]
-    return result
+    return set_metadata(result, metadata_of(original))
 
 
 def _encode(value: Any, path: KeyPath) -> Any:

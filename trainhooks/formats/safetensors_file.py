@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, __version__, deserialize, safe_open
 
 from trainhooks import storage
+from trainhooks.compat.torch_modules import metadata_of, set_metadata
 from trainhooks.errors import DamageError, FormatError, UsageError
 from trainhooks.formats import tensor_bytes
 from trainhooks.formats.window import is_on_disk, unreadable, window
@@ -60,7 +61,7 @@ def check(state_dict: Mapping[str, Any]) -> None:
             raise _refusal(key, problem)
         _check_spec(key, TensorSpec(value.dtype, tuple(value.shape)))
     try:
-        json.dumps(getattr(state_dict, "_metadata", None))
+        json.dumps(metadata_of(state_dict))
     except (TypeError, ValueError) as error:
         raise _refusal("_metadata", f"is not plain data ({error})") from error
 
@@ -117,7 +118,7 @@ def write(file: BinaryIO, state_dict: Mapping[str, Any], fetch: Callable[[str], 
         {key: TensorSpec(tensor.dtype, tuple(tensor.shape)) for key, tensor in state_dict.items()},
         fetch or state_dict.__getitem__,
         ties=find_ties(state_dict),
-        module_metadata=getattr(state_dict, "_metadata", None),
+        module_metadata=metadata_of(state_dict),
     )
 
 
@@ -219,8 +220,7 @@ def _restore(tensors: Mapping[str, torch.Tensor], text: str, name: str) -> Order
         known = {key: tensors[kept] for key, kept in record["ties"].items() if kept in tensors} | dict(tensors)
         state = OrderedDict((key, known[key]) for key in record["keys"] if key in known)
         state.update(known)
-        if record["metadata"] is not None:
-            vars(state)["_metadata"] = OrderedDict(record["metadata"])
+        set_metadata(state, record["metadata"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DamageError(f"{name} has a damaged header ({error!r}). Download or copy it again.") from error
     return state

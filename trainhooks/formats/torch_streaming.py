@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 import torch
 
+from trainhooks.compat.torch_tensors import storage_id
 from trainhooks.formats import tensor_bytes, torch_writer
 
 
@@ -22,10 +23,10 @@ def write(
         if id(tensor) not in stand_ins:
             # Its pages are never touched, so it takes address space and no memory.
             stand_ins[id(tensor)] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            keys[stand_ins[id(tensor)].untyped_storage()._cdata] = key
+            keys[storage_id(stand_ins[id(tensor)].untyped_storage())] = key
         state[key] = stand_ins[id(tensor)]
 
     def content(storage: torch.UntypedStorage) -> Iterator[memoryview] | None:
-        return tensor_bytes.pieces(fetch(keys[storage._cdata])) if storage._cdata in keys else None
+        return tensor_bytes.pieces(fetch(keys[storage_id(storage)])) if storage_id(storage) in keys else None
 
     torch_writer.write(file, state, content)

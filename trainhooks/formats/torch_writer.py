@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 import torch
 from zlib_ng import zlib_ng
 
+from trainhooks.compat.torch_tensors import pickled_parts, storage_id
 from trainhooks.storage.digest import CHUNK
 
 _ALIGNMENT = 64
@@ -52,12 +53,12 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, obj: Any) -> tuple[object, ...] | None:
         if type(obj) is torch.storage.TypedStorage:
-            storage, dtype, kind = obj._untyped_storage, obj.dtype, getattr(torch, obj._pickle_storage_type())
+            (storage, kind), dtype = pickled_parts(obj), obj.dtype
         elif type(obj) is torch.UntypedStorage:
             storage, dtype, kind = obj, torch.uint8, torch.UntypedStorage
         else:
             return None
-        key, _ = self.storages.setdefault((storage._cdata, dtype), (str(len(self.storages)), storage))
+        key, _ = self.storages.setdefault((storage_id(storage), dtype), (str(len(self.storages)), storage))
         return "storage", kind, key, "cpu", storage.nbytes() // dtype.itemsize
 
 

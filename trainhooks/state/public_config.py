@@ -7,7 +7,6 @@ import dataclasses
 import enum
 import logging
 import math
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -16,15 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainhooks.compat import omegaconf_nodes
 from trainhooks.errors import UsageError
 from trainhooks.state.secrets import is_secret, secret_items, without_secrets
 
 log = logging.getLogger(__name__)
 
-_ENVIRONMENT = re.compile(r"\$\{\s*(oc\.)?env\s*:")
-_REFERENCE = re.compile(
-    r"(?:\$\{|oc\.select\s*:|oc\.dict\.values\s*:|oc\.deprecated\s*:)\s*['\"]?([\w.\-/@\[\]]+)['\"]?\s*(?=[},]|\$\{)"
-)
 _LEFT_OUT = object()
 _MAX_DEPTH = 64
 
@@ -105,36 +101,10 @@ def _leaf(value: Any) -> Any:
 
 
 def _resolved(container: Any, key: Any) -> Any:
-    node = container._get_node(key)
-    if _is_private(node, set()):
+    if omegaconf_nodes.draws_on_secret(container, key, is_secret):
         return _LEFT_OUT
     try:
         return container[key]
     except Exception:
         # A missing value or an interpolation that cannot be resolved here stays as it was typed.
-        return str(node._value())
-
-
-def _is_private(node: Any, seen: set[int]) -> bool:
-    """Whether an OmegaConf node takes its value from the environment or a secret, by way of any others."""
-    if id(node) in seen or not node._is_interpolation():
-        return False
-    seen.add(id(node))
-    text = str(node._value())
-    if _ENVIRONMENT.search(text):
-        return True
-    for reference in _REFERENCE.findall(text):
-        target = node._get_parent() if reference.startswith(".") else node._get_root()
-        for _ in range(len(reference) - len(reference.lstrip(".")) - 1):
-            target = target._get_parent() or target
-        for part in re.findall(r"[^.\[\]]+", reference):
-            try:
-                holder = target._maybe_dereference_node()
-                target = holder._get_node(part if isinstance(holder, Mapping) else int(part), validate_access=False)
-            except Exception:
-                break
-            if target is None:
-                break
-            if is_secret(part, target._value()) or _is_private(target, seen):
-                return True
-    return False
+        return omegaconf_nodes.as_typed(container, key)

@@ -31,7 +31,7 @@ def backend_for(path: str) -> Backend:
         from trainhooks.storage.iopath_bridge import IopathBackend
 
         return IopathBackend(prefix)
-    from trainhooks.storage.fsspec_bridge import connect
+    from trainhooks.storage.schemes import connect
 
     return connect(path)
 

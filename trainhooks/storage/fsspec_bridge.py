@@ -4,53 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import io
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, cast
 
-import fsspec
-import fsspec.asyn
-import fsspec.config
-
-from trainhooks.errors import UsageError
-from trainhooks.storage.backend import Backend, Kind, Sink, T, temporary_name
+from trainhooks.compat.file_systems import without_scheme
+from trainhooks.storage.backend import Kind, Sink, T, temporary_name
 from trainhooks.storage.paths import basename
 from trainhooks.storage.retries import with_retries
 
 _BLOCK = 32 << 20
-_CHAINED = re.compile(r"::[\w+.\-]+://")
-# A forked child empties fsspec's cache. Collecting a client there would close the connections of its parent.
-_clients: dict[int, Any] = {}
-
-
-def connect(url: str) -> Backend:
-    scheme = url.partition("://")[0]
-    if _CHAINED.search(url):
-        raise UsageError(f"{url} chains file systems, and a cache or an archive cannot be kept whole. Use one scheme.")
-    try:
-        cls = fsspec.get_filesystem_class(scheme)
-    except ImportError as error:
-        remedy = "Install trainhooks with its s3 extra." if scheme in ("s3", "s3a") else str(error)
-        raise UsageError(f"{url} needs a package that is not installed. {remedy}") from error
-    except ValueError as error:
-        raise UsageError(
-            f"{url}: {error}. Use a scheme that fsspec knows, or register a handler with iopath's g_pathmgr."
-        ) from error
-    is_s3 = hasattr(cls, "_call_s3")
-    # A cached listing would hide the files of other writers.
-    options: dict[str, Any] = {"use_listings_cache": False}
-    if is_s3:
-        # botocore's and s3fs's retries would multiply with ours, to hours.
-        own = fsspec.config.apply_config(cls, {}).get("config_kwargs") or {}
-        options["config_kwargs"] = {"read_timeout": 30, "retries": {"total_max_attempts": 1}, **own}
-    fs, _ = fsspec.core.url_to_fs(url, **options)
-    if fs.async_impl and fs.cachable:
-        _clients[id(fs)] = fs
-    if not is_s3:
-        return FsspecBackend(fs, scheme)
-    from trainhooks.storage.s3 import S3Backend
-
-    return S3Backend(fs, scheme)
 
 
 class FsspecBackend:
@@ -125,7 +87,7 @@ class FsspecBackend:
         """fsspec has no such operation."""
 
     def _bare(self, path: str) -> str:
-        return cast(str, self._fs._strip_protocol(path))
+        return without_scheme(self._fs, path)
 
     @contextlib.contextmanager
     def _staged(self, path: str) -> Iterator[str]:

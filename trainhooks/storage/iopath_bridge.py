@@ -14,6 +14,7 @@ from typing import BinaryIO, cast
 import xxhash
 from iopath.common.file_io import PathHandler, g_pathmgr
 
+from trainhooks.compat.file_systems import iopath_handlers
 from trainhooks.errors import UsageError
 from trainhooks.storage.backend import Kind, Sink, T, temporary_name
 from trainhooks.storage.digest import CHUNK
@@ -28,7 +29,7 @@ _CHECKSUM_BYTES = 16
 
 class IopathBackend:
     def __init__(self, prefix: str) -> None:
-        self._prefix, self._handler = prefix, g_pathmgr._path_handlers[prefix]
+        self._prefix, self._handler = prefix, iopath_handlers()[prefix]
 
     def attempt(self, operation: Callable[[], T]) -> T:
         try:

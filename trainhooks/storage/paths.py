@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 
+from trainhooks.compat.file_systems import iopath_handlers
 from trainhooks.errors import UsageError
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.\-]*(::[A-Za-z0-9+.\-]+)*://")
@@ -14,10 +14,7 @@ _MANGLED_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.\-]+:/(?!/)")
 
 def registered_prefix(path: str) -> str | None:
     """The prefix under which a handler for ``path`` is registered with iopath, if one is."""
-    # Nobody can have registered a handler without importing iopath, which is slow to import.
-    file_io = sys.modules.get("iopath.common.file_io")
-    handlers = getattr(getattr(file_io, "g_pathmgr", None), "_path_handlers", ())
-    return next((prefix for prefix in handlers if path.startswith(prefix)), None)
+    return next((prefix for prefix in iopath_handlers() if path.startswith(prefix)), None)
 
 
 def is_local(path: str) -> bool:

@@ -12,10 +12,9 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO, cast
 
-import fsspec
 import fsspec.asyn
-import fsspec.config
 
+from trainhooks.compat.file_systems import call_s3
 from trainhooks.storage.backend import Kind, Sink, T
 from trainhooks.storage.fsspec_bridge import FsspecBackend
 from trainhooks.storage.retries import with_retries
@@ -139,7 +138,7 @@ class S3Backend(FsspecBackend):
 
     def _request(self, method: str, **arguments: Any) -> Any:
         async def send() -> Any:
-            answer = await self._fs._call_s3(method, **arguments)
+            answer = await call_s3(self._fs, method, **arguments)
             if method == "get_object":
                 # The stream raises if it ends before its declared length.
                 with contextlib.closing(answer["Body"]) as body:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch.nn.parameter import is_lazy
 
+from trainhooks.compat.torch_tensors import local_shard, storage_id
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
@@ -25,7 +27,7 @@ def is_dense(value: torch.Tensor) -> bool:
 
 def local_part(value: Any) -> Any:
     """This rank's shard of a DTensor; any other value as it is."""
-    return value._local_tensor if is_dtensor(value) else value
+    return local_shard(value) if is_dtensor(value) else value
 
 
 def identity(value: object) -> Hashable:
@@ -34,7 +36,7 @@ def identity(value: object) -> Hashable:
     if not isinstance(local, torch.Tensor) or is_lazy(local) or not is_dense(local):
         return id(value)
     # The storage object, not its address: empty shards all have address 0, and every rank must find the same ties.
-    storage = local.untyped_storage()._cdata
+    storage = storage_id(local.untyped_storage())
     return storage, local.storage_offset(), local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg()
 
 

@@ -8,20 +8,14 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from trainhooks.compat.torch_modules import HIDDEN_CHILDREN, WRAPPED_CHILD, buffer_table, child_table, parameter_table
+from trainhooks.compat.torch_modules import metadata_of as metadata_of
+from trainhooks.compat.torch_modules import set_metadata as set_metadata
+
 TensorT = TypeVar("TensorT", bound=Tensor)
 
-# Looked up by name, because importing dynamo or FSDP only to find that they are unused takes seconds.
-_WRAPPED_CHILD = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-}
-# These wrappers take their own name out of a state dict, and put it back on loading.
-_HIDDEN = frozenset({"_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 # Unlike "module", these are nobody's choice for the name of a layer.
-_RESERVED = _HIDDEN | {"_orig_mod"}
+_RESERVED = HIDDEN_CHILDREN | {"_orig_mod"}
 
 
 def _wrapped_child(module: Module | None) -> str | None:
@@ -32,8 +26,8 @@ def _wrapped_child(module: Module | None) -> str | None:
 @lru_cache(maxsize=4096)
 def _child_wrapped_by(kind: type) -> str | None:
     for base in kind.__mro__:
-        if base.__module__.startswith("torch.") and base.__name__ in _WRAPPED_CHILD:
-            return _WRAPPED_CHILD[base.__name__]
+        if base.__module__.startswith("torch.") and base.__name__ in WRAPPED_CHILD:
+            return WRAPPED_CHILD[base.__name__]
     return None
 
 
@@ -45,8 +39,8 @@ def _inside(module: Module | None) -> tuple[str, Module] | None:
 
 
 def _child(module: Module | None, name: str) -> Module | None:
-    # A scripted module's `_modules` has no `get`.
-    return module._modules[name] if module is not None and name in module._modules else None
+    # A scripted module's table has no `get`.
+    return child_table(module)[name] if module is not None and name in child_table(module) else None
 
 
 def unwrap(model: Module) -> Module:
@@ -61,7 +55,7 @@ def children(module: Module, prefix: str) -> list[tuple[str, Module]]:
     wrapped = _wrapped_child(module)
     return [
         (prefix if name == wrapped else f"{prefix}{name}.", child)
-        for name, child in module._modules.items()
+        for name, child in child_table(module).items()
         if child is not None
     ]
 
@@ -72,18 +66,18 @@ def walk(module: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
     while pending:
         prefix, module = pending.pop()
         yield prefix, module
-        if module._modules:
+        if child_table(module):
             pending.extend(reversed(children(module, prefix)))
 
 
 def unwrapped_parameters(model: Module) -> dict[str, Parameter]:
     """Every parameter by its unwrapped name. A tied one is listed under each alias."""
-    return _registered(model, lambda module: module._parameters)
+    return _registered(model, parameter_table)
 
 
 def unwrapped_buffers(model: Module) -> dict[str, Tensor]:
     """Every buffer, persistent or not, by its unwrapped name. A tied one is listed under each alias."""
-    return _registered(model, lambda module: module._buffers)
+    return _registered(model, buffer_table)
 
 
 def _registered(model: Module, table: Callable[[Module], Mapping[str, TensorT | None]]) -> dict[str, TensorT]:
@@ -133,7 +127,7 @@ def wrapped_name(model: Module, name: str) -> str:
     module: Module | None = model
     for part in name.split("."):
         while inside := _inside(module):
-            if inside[0] not in _HIDDEN:
+            if inside[0] not in HIDDEN_CHILDREN:
                 parts.append(inside[0])
             module = inside[1]
         parts.append(part)
@@ -187,7 +181,7 @@ def _resolve(entries: list[tuple[str, list[str]]], prefix: str, expected: set[st
 def resolve_stored_metadata(metadata: Mapping[str, Any], renamed: Mapping[str, str]) -> dict[str, Any]:
     """Move module versions to where `resolve_stored_names` put the tensors of those modules."""
     entries = {
-        ".".join(part for part in path.split(".") if part not in _HIDDEN): entry
+        ".".join(part for part in path.split(".") if part not in HIDDEN_CHILDREN): entry
         for path, entry in metadata.items()
         if isinstance(entry, Mapping)
     }
@@ -204,16 +198,3 @@ def resolve_stored_metadata(metadata: Mapping[str, Any], renamed: Mapping[str, s
                     pass
                 new.pop()
     return entries | moved
-
-
-def metadata_of(state_dict: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The module versions that torch keeps beside a state dict, by module path."""
-    metadata = getattr(state_dict, "_metadata", None)
-    return metadata if isinstance(metadata, Mapping) else None
-
-
-def set_metadata(state_dict: OrderedDict[str, Any], metadata: Mapping[str, Any] | None) -> OrderedDict[str, Any]:
-    """Attach module versions to a state dict, if there are any, and return it."""
-    if metadata is not None:
-        vars(state_dict)["_metadata"] = OrderedDict(metadata)
-    return state_dict

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from trainhooks.compat.torch_modules import NormBase
 from trainhooks.errors import UsageError
 from trainhooks.tensors.names import resolve_stored_names, unwrapped_state_dict, walk
 from trainhooks.weights.mismatches import summarise
@@ -16,7 +16,7 @@ from trainhooks.weights.transforms import rename_keys
 _NORM = {"weight": "gamma", "bias": "beta", "running_mean": "moving_mean", "running_var": "moving_variance"}
 _EMBEDDING = {"weight": "embedding_table"}
 _LAYERS = (
-    ((_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm), _NORM),
+    ((NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm), _NORM),
     ((nn.Embedding,), _EMBEDDING),
     ((nn.PReLU,), {"weight": "w"}),
 )

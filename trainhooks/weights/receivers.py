@@ -8,26 +8,22 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from trainhooks.tensors.identity import is_dtensor, like, local_part
-from trainhooks.tensors.names import (
-    children,
-    path_unwrapper,
-    rename_owner,
+from trainhooks.compat.torch_modules import (
+    NormBase,
+    buffer_table,
+    child_table,
+    has_own_loading,
+    parameter_table,
+    run_fsdp2_load_hooks,
     set_metadata,
-    unwrap,
-    walk,
-    wrapped_name,
+    unsaved_buffers,
 )
+from trainhooks.tensors.identity import is_dtensor, like, local_part
+from trainhooks.tensors.names import children, path_unwrapper, rename_owner, unwrap, walk, wrapped_name
 
 EXTRA_STATE = "_extra_state"
-
-_FSDP2 = "torch.distributed.fsdp._fully_shard"
-# What the load hooks from these parts of torch do is done here directly.
-_UNDERSTOOD_HOOKS = (_FSDP2, "torch.distributed.algorithms._checkpoint", "torch.nn.modules.lazy")
-_UNDERSTOOD_LOADERS = (Module._load_from_state_dict, _NormBase._load_from_state_dict)
 
 
 @dataclass(frozen=True)
@@ -59,10 +55,10 @@ def survey(model: Module) -> Receivers:
     pending = [("", model, False)]
     while pending:
         prefix, module, covered = pending.pop()
-        if not covered and _has_own_loading(module, module is root):
+        if not covered and has_own_loading(module, module is root):
             found.hooked[prefix], covered = module, True
         for name, tensor in _own_tensors(module):
-            if name not in module._non_persistent_buffers_set:
+            if name not in unsaved_buffers(module):
                 found.tensors[prefix + name] = tensor
                 found.owners[prefix + name] = module
         if _has_extra_state(module):
@@ -72,7 +68,7 @@ def survey(model: Module) -> Receivers:
 
 
 def _own_tensors(module: Module) -> list[tuple[str, torch.Tensor]]:
-    slots = (*module._parameters.items(), *module._buffers.items())
+    slots = (*parameter_table(module).items(), *buffer_table(module).items())
     return [(name, tensor) for name, tensor in slots if tensor is not None]
 
 
@@ -80,24 +76,10 @@ def _has_extra_state(module: Module) -> bool:
     return type(module).set_extra_state is not Module.set_extra_state
 
 
-def _origin(hook: object) -> str:
-    return getattr(getattr(hook, "hook", hook), "__module__", None) or ""
-
-
-def _has_own_loading(module: Module, is_root: bool) -> bool:
-    if getattr(module._load_from_state_dict, "__func__", None) not in _UNDERSTOOD_LOADERS:
-        return True
-    # As in torch, an overridden `load_state_dict` counts only on the model itself.
-    if is_root and getattr(module.load_state_dict, "__func__", None) is not Module.load_state_dict:
-        return True
-    hooks = (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values())
-    return not all(_origin(hook).startswith(_UNDERSTOOD_HOOKS) for hook in hooks)
-
-
 def is_optional(name: str, owner: Module, metadata: Mapping[str, Any]) -> bool:
     """Whether torch lets this key be missing: BatchNorm's counter, in weights from before it existed."""
     path, _, leaf = name.rpartition(".")
-    if leaf != "num_batches_tracked" or not isinstance(owner, _NormBase):
+    if leaf != "num_batches_tracked" or not isinstance(owner, NormBase):
         return False
     return bool((metadata.get(path, {}).get("version") or 1) < 2)
 
@@ -120,9 +102,7 @@ def obstacle(value: object, receiver: torch.Tensor) -> str | None:
 def reshard(model: Module) -> None:
     """Make FSDP2 put its shards back where a forward pass left gathered copies, as it does before torch's load."""
     for _, module in walk(model):
-        for hook in module._load_state_dict_pre_hooks.values():
-            if _origin(hook).startswith(_FSDP2):
-                hook({}, "", {}, True, [], [], [])
+        run_fsdp2_load_hooks(module)
 
 
 def copy_into(receiver: torch.Tensor, value: torch.Tensor) -> None:
@@ -175,7 +155,7 @@ class Backup:
         self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
             (table, dict(table))
             for module in unique
-            for table in (vars(module), module._parameters, module._buffers, module._modules)
+            for table in (vars(module), parameter_table(module), buffer_table(module), child_table(module))
             if isinstance(table, dict)
         ]
         tensors = {id(tensor): tensor for module in unique for _, tensor in _own_tensors(module)}
