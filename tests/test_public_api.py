@@ -13,7 +13,7 @@ MODULES = [
     "trainhooks",
     "trainhooks.weights",
     "trainhooks.config",
-    *(f"trainhooks.integrations.{name}" for name in INTEGRATIONS if not name.startswith("_")),
+    *(f"trainhooks.integrations.{name}" for name in INTEGRATIONS),
 ]
 
 

@@ -3,6 +3,7 @@
 import csv
 import importlib
 import os
+import pickle
 import signal
 import sys
 from functools import partial
@@ -354,3 +355,10 @@ def test_a_trainer_from_the_other_package_is_refused(tmp_path):
     with pytest.raises(th.UsageError, match=r"import lightning\.pytorch"):
         trainer.fit(Model(), [torch.ones(1)])
     assert not (tmp_path / "run").exists()
+
+
+def test_a_pickled_callback_still_saves(tmp_path):
+    """``ddp_spawn`` and submitit hand the trainer to another process in this way."""
+    callback = pickle.loads(pickle.dumps(TrainhooksCallback(tmp_path)))
+    quiet_trainer(callbacks=[callback], max_epochs=1).fit(Module(), ordinary())
+    assert [item.name for item in th.list_checkpoints(tmp_path)] == ["epoch_1"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -13,10 +13,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from torch.utils._pytree import tree_unflatten
 
-from trainhooks import MismatchError, Run
-from trainhooks.integrations._lightning_patches import replaced
+from trainhooks.compat.lightning.patches import replaced
+from trainhooks.errors import MismatchError
 
 log = logging.getLogger(__name__)
+
+# This is ``run.batches``.
+StartPass = Callable[[Any], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -86,24 +89,24 @@ class Feed:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stored = state
 
-    def begin_epoch(self, run: Run) -> None:
-        fetcher = self._connect(run, 0)
+    def begin_epoch(self, start_pass: StartPass) -> None:
+        fetcher = self._connect(start_pass, 0)
         if fetcher.length is None and isinstance(fetcher, _PrefetchDataFetcher):
             fetcher.batches = list(islice(fetcher.iterator or (), 1))
             fetcher.done = not fetcher.batches
 
-    def resume_epoch(self, run: Run) -> None:
+    def resume_epoch(self, start_pass: StartPass, checkpoint: str | None) -> None:
         stored, length, epoch_loop = self._stored, self._trainer.num_training_batches, self._loop.epoch_loop
-        # A rank that the saved run did not have knows nothing of it.
+        # The ranks decide together, because one that the saved run did not have has no stored length.
         if self._trainer.strategy.reduce_boolean_decision(
             stored.get("length", length) != length and not epoch_loop.batch_progress.is_last_batch, all=False
         ):
             raise MismatchError(
-                f"{run.resumed_from} was saved within an epoch of {stored.get('length', 'another number of')} batches, "
+                f"{checkpoint} was saved within an epoch of {stored.get('length', 'another number of')} batches, "
                 f"and an epoch now has {length}, so Lightning would miss its end. Undo the change to the data, the "
                 "batch size or the number of ranks until a checkpoint at an epoch's end."
             )
-        fetcher = self._connect(run, stored.get("fetched", epoch_loop.batch_progress.current.ready))
+        fetcher = self._connect(start_pass, stored.get("fetched", epoch_loop.batch_progress.current.ready))
         fetcher.batches = [(batch, fetcher.fetched, 0) for batch in stored.get("next_batch", ())]
         if epoch_loop.done:
             # Lightning will ask for nothing, but the run must meet this pass again to restore the loader.
@@ -117,7 +120,7 @@ class Feed:
         self.end_pass()
         self._batches, self._stored = None, {}
 
-    def _connect(self, run: Run, fetched: int) -> Any:
+    def _connect(self, start_pass: StartPass, fetched: int) -> Any:
         fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
         several = len(combined.flattened) > 1
         if several and not self._warned and self._trainer.is_global_zero:
@@ -126,7 +129,7 @@ class Feed:
                 "With several training loaders, a resume within an epoch loads and discards the finished batches. "
                 "It is not exact if a loader has a generator of its own, or is a DataLoader with persistent workers."
             )
-        batches = self._batches = run.batches(_Zipped(combined) if several else combined.flattened[0])
+        batches = self._batches = start_pass(_Zipped(combined) if several else combined.flattened[0])
 
         def numbered() -> Generator[tuple[Any, int, int], None, None]:
             for index, batch in enumerate(batches, fetched):

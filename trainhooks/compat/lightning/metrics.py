@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from torchmetrics import Metric
 
-from trainhooks import UsageError
+from trainhooks.errors import UsageError
 
 _LOG_ARGUMENTS = (
     *("fx", "name", "prog_bar", "logger", "on_step", "on_epoch"),
@@ -29,7 +29,7 @@ class _StoredArguments(_Metadata):
 
 
 class LoggedMetrics:
-    """One rank's. ``ranked`` names the metrics that a hook waits for."""
+    """One rank's logged metrics. ``ranked`` names the metrics that a hook waits for."""
 
     def __init__(self, trainer: Trainer, ranked: Sequence[str]) -> None:
         self._trainer, self._ranked = trainer, ranked

@@ -1,4 +1,4 @@
-"""``TrainhooksCallback``: a ``Run`` around a Lightning trainer's fit."""
+"""The callback: it checks the trainer, and puts a fit within a ``Run`` in the place of Lightning's own."""
 
 from __future__ import annotations
 
@@ -11,35 +11,20 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from trainhooks import (
-    BestCheckpointHook,
-    CheckpointHook,
-    CheckpointProcessor,
-    Hook,
-    PreemptionHook,
-    Run,
-    UsageError,
-)
-
-try:
-    from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-    from lightning.pytorch import Callback, LightningModule, Trainer, callbacks, strategies
-    from lightning.pytorch.strategies.xla import XLAStrategy
-except ModuleNotFoundError as error:
-    if (error.name or "").partition(".")[0] != "lightning":
-        raise
-    raise ModuleNotFoundError(
-        "trainhooks.integrations.lightning needs Lightning. Install it with: pip install 'trainhooks[lightning]'",
-        name="lightning",
-    ) from error
-
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks, strategies
+from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.nn import Module
 
-from trainhooks.integrations._lightning_data import hold_back_loaders
-from trainhooks.integrations._lightning_loop import Fit
-from trainhooks.integrations._lightning_patches import replaced
-
-__all__ = ["TrainhooksCallback"]
+from trainhooks import BestCheckpointHook, CheckpointHook, CheckpointProcessor, Hook, PreemptionHook, Run, UsageError
+from trainhooks.compat.lightning.feed import hold_back_loaders
+from trainhooks.compat.lightning.patches import replaced
+from trainhooks.compat.lightning.trainer import (
+    has_loaded_checkpoint,
+    remove_signal_handler,
+    requeue_signal,
+    stop_watching_other_ranks,
+)
+from trainhooks.integrations.lightning.fit import Fit
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +68,8 @@ class TrainhooksCallback(Callback):
         if stage != "fit" or _is_trial(trainer):
             return
         _refuse_unsupported(trainer)
-        # configure_optimizers may load the data already. A tuner runs Lightning's own loop, which needs it loaded so.
+        # configure_optimizers may build the loaders already, and must not start them. A tuner is the exception: it runs
+        # Lightning's own loop, which expects them started.
         if not _callbacks_of(trainer, callbacks.BatchSizeFinder, callbacks.LearningRateFinder):
             self._changes.enter_context(hold_back_loaders(trainer))
 
@@ -91,7 +77,7 @@ class TrainhooksCallback(Callback):
         if _is_trial(trainer):
             log.info("With fast_dev_run, TrainhooksCallback neither resumes nor saves.")
             return
-        if trainer._checkpoint_connector._loaded_checkpoint:
+        if has_loaded_checkpoint(trainer):
             raise UsageError(
                 f"Lightning has loaded {trainer.ckpt_path}, but TrainhooksCallback resumes by itself. Leave out "
                 "ckpt_path. To start from that file's weights, use LoadCheckpointHook(resume_from=..., "
@@ -125,9 +111,8 @@ class TrainhooksCallback(Callback):
         try:
             fit.train(run)
         except SystemExit:
-            # The other ranks leave with the same status, for which Lightning's launcher would SIGKILL this one.
-            if isinstance(launcher := trainer.strategy.launcher, strategies.launchers._SubprocessScriptLauncher):
-                launcher.procs.clear()
+            # The other ranks are leaving with the same status.
+            stop_watching_other_ranks(trainer)
             raise
         finally:
             self._changes.close()
@@ -192,11 +177,8 @@ def _take_signals(trainer: Trainer, numbers: set[signal.Signals]) -> None:
     if threading.current_thread() is not threading.main_thread():
         return
     for number in numbers:
-        original: Any = trainer._signal_connector._original_handlers.get(number)
-        signal.signal(number, original or signal.SIG_DFL)
-    cluster = trainer._accelerator_connector.cluster_environment
-    requeues = isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue and cluster.requeue_signal in numbers
-    if requeues and trainer.is_global_zero:
+        remove_signal_handler(trainer, number)
+    if requeue_signal(trainer) in numbers and trainer.is_global_zero:
         log.warning(
             "PreemptionHook takes over the signal on which Lightning would requeue this SLURM job: it saves and exits. "
             "Requeue on its exit status in the job script, and pass plugins=SLURMEnvironment(auto_requeue=False)."

@@ -1,7 +1,8 @@
 """Run Lightning's fit loop inside a ``Run``.
 
 No callback hook is a safe point: Lightning steps plateau schedulers and counts after the last of them. So the loop's
-own stages are called from here, with ``step_end`` and ``epoch_end`` after them.
+own stages are called from here, with ``step_end`` and ``epoch_end`` after them. That makes this the one module
+outside ``compat`` that uses private names of Lightning; tests/compat/test_lightning.py lists them.
 """
 
 from __future__ import annotations
@@ -21,10 +22,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from trainhooks import Progress, Run
-from trainhooks.integrations._lightning_data import Feed, lengths_only
-from trainhooks.integrations._lightning_metrics import LoggedMetrics
-from trainhooks.integrations._lightning_patches import replaced
-from trainhooks.integrations._lightning_state import TrainerState
+from trainhooks.compat.lightning.feed import Feed, lengths_only
+from trainhooks.compat.lightning.metrics import LoggedMetrics
+from trainhooks.compat.lightning.patches import replaced
+from trainhooks.compat.lightning.state import TrainerState
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class Fit:
             else:
                 # on_train_end is still due: the job may have been stopped between its last epoch and there.
                 _set_rng_states(self._saved_random)
-        # Only now, because on_train_end may change the model, and may want the last checkpoint.
+        # The run closes first, because on_train_end may change the model, and may want the last checkpoint.
         loop.on_run_end()
 
     def _resume(self, run: Run) -> None:
@@ -86,12 +87,12 @@ class Fit:
             self.state.restore()
             self.metrics.restore()
         elif run.progress != Progress():
-            self.state.restore_counts(run.progress)
+            self.state.restore_counts(run.progress.epoch, run.progress.step)
             self.state.loader_epoch = run.progress.epoch
 
     def _build_loaders(self) -> None:
         if self.state.has_datamodule_state():
-            # One that was built for estimated_stepping_batches has not seen that state.
+            # A loader that was built for estimated_stepping_batches has not seen that state, so it is built again.
             self._loop._combined_loader = None
         with replaced(self._loop.epoch_progress.current, "completed", self.state.loader_epoch):
             self._loop.setup_data()
@@ -138,14 +139,14 @@ class Fit:
             original(fetcher)
         if not self.state.in_epoch:
             self.state.in_epoch = True
-            self.feed.begin_epoch(run)
+            self.feed.begin_epoch(run.batches)
             return
-        # Lightning has just set up for a new epoch, which is not what this is.
+        # Lightning has just reset its counters and sums for a new epoch, but this epoch carries on from a checkpoint.
         with isolate_rng():
             self.state.restore()
             self.metrics.restore_epoch()
         self._trainer.should_stop |= run.should_stop
-        self.feed.resume_epoch(run)
+        self.feed.resume_epoch(run.batches, run.resumed_from)
         if self._epoch_loop.done:
             _set_rng_states(self._saved_random)
 

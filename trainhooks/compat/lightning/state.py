@@ -12,8 +12,6 @@ from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.progress import _BaseProgress
 from lightning.pytorch.trainer import call
 
-from trainhooks import Progress
-
 
 class TrainerState:
     """A load only keeps the state. ``restore`` hands it out, once the weights are in place for the hooks to see."""
@@ -22,7 +20,7 @@ class TrainerState:
         self._trainer: Any = trainer  # Its connectors set attributes that its class does not declare.
         self._loop: Any = trainer.fit_loop
         self.stored: dict[str, Any] = {}
-        # Before that, the user's on_save_checkpoint may lack what on_train_start makes.
+        # No checkpoint hook is called until training has begun: the user's may need what on_train_start makes.
         self.has_begun = False
         self.in_epoch = False
         # The epoch in which the training loader was built, as of the start of this one.
@@ -53,17 +51,17 @@ class TrainerState:
         self.in_epoch, self.loader_epoch = stored["in_epoch"], stored["loader_epoch"]
         self._hand_out(stored["checkpoint"])
 
-    def restore_counts(self, progress: Progress) -> None:
+    def restore_counts(self, epoch: int, step: int) -> None:
         """For a checkpoint that another trainer wrote, whose open epoch starts again."""
         epoch_loop = self._loop.epoch_loop
         for counter, count in (
-            (self._loop.epoch_progress, progress.epoch),
-            (epoch_loop.automatic_optimization.optim_progress.optimizer.step, progress.step),
-            (epoch_loop.manual_optimization.optim_step_progress, progress.step),
+            (self._loop.epoch_progress, epoch),
+            (epoch_loop.automatic_optimization.optim_progress.optimizer.step, step),
+            (epoch_loop.manual_optimization.optim_step_progress, step),
         ):
             counter.reset()
             counter.increment_by(count)
-        epoch_loop._batches_that_stepped = progress.step
+        epoch_loop._batches_that_stepped = step
 
     def has_datamodule_state(self) -> bool:
         return type(self._trainer.datamodule).__qualname__ in self.stored.get("checkpoint", {})

@@ -1,0 +1,30 @@
+"""What a trainer's private connectors and launcher know of its checkpoint, its signals and its other ranks."""
+
+import signal
+from typing import Any
+
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+
+
+def has_loaded_checkpoint(trainer: Trainer) -> bool:
+    return bool(trainer._checkpoint_connector._loaded_checkpoint)
+
+
+def remove_signal_handler(trainer: Trainer, number: signal.Signals) -> None:
+    """Put back the handler that the signal had before Lightning set its own."""
+    original: Any = trainer._signal_connector._original_handlers.get(number)
+    signal.signal(number, original or signal.SIG_DFL)
+
+
+def requeue_signal(trainer: Trainer) -> signal.Signals | None:
+    """The signal on which Lightning would requeue its SLURM job, if there is one."""
+    cluster = trainer._accelerator_connector.cluster_environment
+    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
+
+
+def stop_watching_other_ranks(trainer: Trainer) -> None:
+    """Lightning's launcher kills this process when a rank that it started exits with any status but 0."""
+    if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
+        launcher.procs.clear()
