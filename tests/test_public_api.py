@@ -13,6 +13,7 @@ MODULES = [
     "trainhooks",
     "trainhooks.weights",
     "trainhooks.config",
+    "trainhooks.tools",
     *(f"trainhooks.integrations.{name}" for name in INTEGRATIONS),
 ]
 
@@ -30,7 +31,7 @@ def describe(name, value):
         yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
     else:
         # The library makes these, and users only read them.
-        received = value.__name__ in ("Checkpoint", "HookContext", "LoadReport")
+        received = value.__name__ in ("Checkpoint", "HookContext", "LoadReport") or ".tools." in name
         yield name if received else name + signature(value)
         members = {**getattr(value, "__dataclass_fields__", {}), **vars(value)}
         for member in sorted(member for member in members if not member.startswith("_")):

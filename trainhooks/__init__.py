@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from trainhooks import config as config
+    from trainhooks import tools as tools
     from trainhooks import weights as weights
     from trainhooks.data.resumable import ResumableLoader
     from trainhooks.errors import DamageError, FormatError, MismatchError, StorageError, TrainhooksError, UsageError
@@ -77,7 +78,7 @@ _HOMES = {
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("config", "weights"):
+        if name in ("config", "tools", "weights"):
             return _import_module(f"{__name__}.{name}")
         for home, names in _HOMES.items():
             if name in names:
@@ -86,4 +87,4 @@ if not _TYPE_CHECKING:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "config", "weights"]
+    return [*__all__, "config", "tools", "weights"]

@@ -11,8 +11,8 @@ from tests.cli.commands import cli, drifting_run, frozen_run, saved, tied_model
 from tests.training import Job, Net, StopAt, assert_same, contents, flip_bit
 from tests.weights.models import Noted
 from trainhooks import storage
-from trainhooks.cli import destination
-from trainhooks.cli.entries import Dense
+from trainhooks.tools import destination
+from trainhooks.tools.entries import Dense
 
 DESTINATIONS = ["model.safetensors", "model.pth", "model.ckpt", "folder"]
 PROCESSORS = [th.CheckpointProcessor, th.SafetensorsProcessor, th.ShardedProcessor]

@@ -12,6 +12,7 @@ from importlib import import_module
 
 from trainhooks.cli import console
 from trainhooks.errors import DamageError, MismatchError, TrainhooksError
+from trainhooks.wording import for_the_shell
 
 # Each is the module of that name, with a main(argv) -> int. It is imported only when used: most need torch.
 _COMMANDS = {
@@ -44,11 +45,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _status(argv: list[str]) -> int:
-    # Training runs the user's own code, which has its own logging and needs its tracebacks.
+    # Training runs the user's own Python code, which has its own logging and needs its tracebacks.
     training = argv[:1] == ["train"]
     try:
         command = _parser().parse_args(argv[:1]).command
-        with contextlib.nullcontext() if training else console.showing_warnings():
+        with contextlib.ExitStack() as stack:
+            if not training:
+                stack.enter_context(console.showing_warnings())
+                stack.enter_context(for_the_shell())
             status: int = import_module(f"{__name__}.{command.replace('-', '_')}").main(argv[1:])
         return status
     except SystemExit as stop:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import shutil
+import functools
 import signal
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from trainhooks.cli import console
-from trainhooks.cli.check_resume_causes import subject
-from trainhooks.cli.check_resume_launch import PLACEHOLDER, Launcher
-from trainhooks.cli.check_resume_trial import CommandError, Finding, Options, Trial, Verdict
+from trainhooks.cli.options import positive
 from trainhooks.errors import UsageError
+from trainhooks.resume_check.causes import subject
+from trainhooks.resume_check.launch import PLACEHOLDER, Launcher, scratch_folder
+from trainhooks.resume_check.trial import CommandError, Finding, Options, Trial, Verdict
 
 _EXAMPLES = """\
 trainhooks check-resume -- python train.py --out {run_dir}
@@ -35,15 +35,21 @@ def main(argv: list[str]) -> int:
     if arguments.steps is not None and arguments.steps <= max(arguments.at_steps, default=1):
         raise UsageError(f"--steps {arguments.steps} leaves no step to compare after the last stop. Make it larger.")
     options = Options(arguments.steps, arguments.at_steps, arguments.at_epochs, arguments.ignore)
-    with _exit_on_termination(), _scratch(arguments.temp_dir, keep=arguments.keep) as folder:
-        trial = Trial(Launcher(command, folder, keep=arguments.keep), options)
+    with _exit_on_termination(), scratch_folder(arguments.temp_dir, keep=arguments.keep) as folder:
         try:
-            finding = trial.run()
+            with console.progress() as progress:
+                announce = functools.partial(console.note, style="dim")
+                launcher = Launcher(command, folder, keep=arguments.keep, announce=announce, progress=progress)
+                trial = Trial(launcher, options)
+                finding = trial.run()
         except CommandError as error:
             console.error(str(error))
             for line in _quoted(error.output):
                 console.note(line)
             return 2
+        finally:
+            if arguments.keep:
+                console.note(f"The runs are kept in {folder}")
     if arguments.json:
         console.print_json(_as_json(finding, trial, folder if arguments.keep else None))
     else:
@@ -61,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         usage="trainhooks check-resume [options] -- COMMAND ...",
     )
     add = parser.add_argument
-    add("--steps", type=_count, metavar="N", help="check only the first N steps")
+    add("--steps", type=positive, metavar="N", help="check only the first N steps")
     several: dict[str, Any] = {"type": _counts, "action": "extend", "default": [], "metavar": "N,N"}
     add("--at-steps", **several, help="stop after these steps instead")
     add("--at-epochs", **several, help="stop after these epochs instead")
@@ -73,14 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
-
-
 def _counts(text: str) -> list[int]:
-    return [_count(part) for part in text.split(",")]
+    return [positive(part.strip()) for part in text.split(",")]
 
 
 @contextlib.contextmanager
@@ -95,26 +95,6 @@ def _exit_on_termination() -> Iterator[None]:
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
                 stack.callback(signal.signal, number, signal.signal(number, leave))
         yield
-
-
-@contextlib.contextmanager
-def _scratch(parent: str | None, *, keep: bool) -> Iterator[Path]:
-    try:
-        folder = Path(tempfile.mkdtemp(prefix="check-resume-", dir=parent)).resolve()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot make a folder in {parent or tempfile.gettempdir()}: {error.strerror}. "
-            "Give --temp-dir a local folder that exists."
-        ) from None
-    try:
-        yield folder
-    finally:
-        if keep:
-            console.note(f"The runs are kept in {folder}")
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
-            if folder.exists():
-                console.note(f"warning: {folder} could not be removed.", "yellow")
 
 
 def _show(finding: Finding, trial: Trial) -> None:

@@ -13,6 +13,8 @@ import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
+from trainhooks.wording import printable
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -34,15 +36,6 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
-
-
-def printable(text: object) -> str:
-    """One line, with control and direction-changing characters spelt out."""
-    line = str(text)
-    if not line.isprintable():
-        line = "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in line)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return line.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(line: object = "", style: str = "") -> None:
@@ -111,30 +104,25 @@ def _jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @contextlib.contextmanager
-def progress(label: str, total: float | None = None) -> Iterator[Callable[[float], None]]:
-    """A bar on standard error, if that is a terminal. The block gets a function that advances it."""
+def progress() -> Iterator[Callable[[str, float, float | None], None] | None]:
+    """A progress callback that draws a bar on standard error, or None if that is no terminal."""
     if (output := _terminal(sys.stderr)) is None:
-        yield lambda amount: None
+        yield None
         return
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
     with Progress(*columns, console=output, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(printable(label), total=total)
-        yield lambda amount: bar.advance(task, amount)
+
+        def show(label: str, done: float, total: float | None) -> None:
+            if not bar.tasks or (bar.tasks[0].description, bar.tasks[0].total) != (printable(label), total):
+                for task in bar.task_ids:
+                    bar.remove_task(task)
+                bar.add_task(printable(label), total=total)
+            bar.update(bar.task_ids[0], completed=done)
+
+        yield show
 
 
 class _Warnings(logging.Handler):

@@ -2,42 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
-
-from trainhooks.cli import console, trainer_summary
-from trainhooks.cli.entries import Dense, Entry, Other, Skipped, dtype_name, shape_text, wide_pieces
-from trainhooks.cli.run_folder import positive
-from trainhooks.cli.source import add_key_option, add_selection_options, add_trust_option, open_source, selected
+from trainhooks import tools
+from trainhooks.cli import console
+from trainhooks.cli.options import add_reading_options, call, positive
+from trainhooks.tools import TensorInfo
+from trainhooks.tools.entries import shape_text
+from trainhooks.wording import plural, printable, size_text
 
 # Names come from the file, and each level of the tree is a level of recursion.
 _MAX_DEPTH = 64
 
 
-@dataclass(frozen=True)
-class _Row:
-    """``dtype`` is a type's name for a value that is no tensor. A skipped tensor has only its fingerprint."""
-
-    name: str
-    shape: tuple[int, ...] | None = None
-    dtype: str | None = None
-    values: int = 0
-    size: int = 0
-    nan: int = 0
-    inf: int = 0
-    tied_to: str | None = None
-    skipped: str | None = None
-
-
 @dataclass
 class _Module:
     children: dict[str, _Module] = field(default_factory=dict)
-    below: list[_Row] = field(default_factory=list)
-    own: _Row | None = None
+    below: list[TensorInfo] = field(default_factory=list)
+    own: TensorInfo | None = None
 
 
 def main(argv: Sequence[str]) -> int:
@@ -46,65 +30,26 @@ def main(argv: Sequence[str]) -> int:
         "Show a checkpoint's modules and tensors, with ties, skipped tensors, NaN and Inf; then its trainer state.",
         "trainhooks inspect runs/demo/epoch_3\ntrainhooks inspect downloads/model.safetensors --depth 2",
     )
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="ours or another tool's; a run means its newest")
+    parser.add_argument("path", metavar="CHECKPOINT", help="ours or another tool's; a run means its newest")
     parser.add_argument("--depth", type=positive, metavar="N", help="show N levels of the tree")
-    add_selection_options(parser)
-    add_key_option(parser)
-    add_trust_option(parser)
+    add_reading_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args(argv)
-    source = open_source(options.checkpoint, trusted=options.trusted, keys=options.key)
-    rows = _rows({name: source.entries[name] for name in selected(list(source.entries), options)})
-    summary = trainer_summary.summarise(source, trusted=options.trusted)
-    own = [row for row in rows if not row.tied_to]
-    totals = {key: sum(getattr(row, key) for row in own) for key in ("values", "size", "nan", "inf")}
+    found = call(tools.inspect, options)
     if options.json:
-        console.print_json({"path": source.path, **totals, "tensors": [asdict(row) for row in rows], **asdict(summary)})
+        console.print_json(asdict(found))
         return 0
-    console.say(source.path, "bold")
-    lines = list(_lines(_tree(rows), "", options.depth or _MAX_DEPTH, top=True))
+    console.say(found.path, "bold")
+    lines = list(_lines(_tree(found.tensors), "", options.depth or _MAX_DEPTH, top=True))
     console.table(["name", "shape", "dtype", "size", "notes"], lines, right=["size"])
-    amounts = console.plural(len(rows), "tensor"), console.plural(totals["values"], "value")
-    console.say(", ".join([*amounts, console.size(totals["size"]), *_group_notes(rows)]) + ".")
-    _section("Trainer state", summary.trainer_state)
-    _section("Config", summary.config)
+    amounts = plural(len(found.tensors), "tensor"), plural(found.values, "value"), size_text(found.size)
+    console.say(", ".join([*amounts, *_group_notes(found.tensors)]) + ".")
+    _section("Trainer state", found.trainer_state)
+    _section("Config", found.config)
     return 0
 
 
-def _rows(entries: Mapping[str, Entry]) -> list[_Row]:
-    rows: list[_Row] = []
-    first: dict[Entry, _Row] = {}
-    with console.progress("Looking for NaN and Inf", len(entries)) as advance:
-        for name, entry in entries.items():
-            if isinstance(entry, Dense) and entry in first:
-                rows.append(replace(first[entry], name=name, tied_to=first[entry].name))
-            else:
-                rows.append(
-                    first.setdefault(entry, _row(name, entry)) if isinstance(entry, Dense) else _row(name, entry)
-                )
-            advance(1)
-    return rows
-
-
-def _row(name: str, entry: Entry) -> _Row:
-    if isinstance(entry, Skipped):
-        return _Row(name, skipped=entry.fingerprint)
-    if isinstance(entry, Other):
-        value = entry.value
-        if not isinstance(value, torch.Tensor):
-            return _Row(name, dtype=type(value).__name__)
-        kind = "meta" if value.is_meta else type(value).__name__ if value.layout == torch.strided else "sparse"
-        return _Row(name, tuple(value.shape), f"{dtype_name(value.dtype)} ({kind})", value.numel())
-    nan = inf = 0
-    if entry.is_number and (entry.dtype.is_floating_point or entry.dtype.is_complex):
-        for piece in wide_pieces(entry.read()):
-            if not piece.sum().isfinite():
-                nan, inf = nan + int(piece.isnan().sum()), inf + int(piece.isinf().sum())
-    values = math.prod(entry.shape)
-    return _Row(name, entry.shape, dtype_name(entry.dtype), values, values * entry.dtype.itemsize, nan, inf)
-
-
-def _tree(rows: Sequence[_Row]) -> _Module:
+def _tree(rows: Sequence[TensorInfo]) -> _Module:
     root = _Module()
     for row in rows:
         module = root
@@ -116,29 +61,29 @@ def _tree(rows: Sequence[_Row]) -> _Module:
 
 
 def _lines(parent: _Module, indent: str, depth: int, *, top: bool = False) -> Iterator[list[str]]:
-    middle, last, onward = ("├─ ", "└─ ", "│  ") if console.printable("│") == "│" else ("|- ", "`- ", "|  ")
+    middle, last, onward = ("├─ ", "└─ ", "│  ") if printable("│") == "│" else ("|- ", "`- ", "|  ")
     for number, (name, module) in enumerate(parent.children.items(), 1):
         final = number == len(parent.children)
         label = indent + ("" if top else last if final else middle) + name
         if row := module.own:
-            size = console.size(row.size) if row.size and not row.tied_to else ""
+            size = size_text(row.size) if row.size and not row.tied_to else ""
             notes = [f"tied to {row.tied_to}"] if row.tied_to else ["skipped"] if row.skipped else _bad_values([row])
             yield [label, "" if row.shape is None else shape_text(row.shape), row.dtype or "", size, ", ".join(notes)]
         if module.children:
             total = sum(item.size for item in module.below if not item.tied_to)
-            folded = [console.plural(len(module.below), "tensor"), *_group_notes(module.below)] if depth == 1 else []
-            yield [label, "", "", console.size(total) if total else "", ", ".join(folded)]
+            folded = [plural(len(module.below), "tensor"), *_group_notes(module.below)] if depth == 1 else []
+            yield [label, "", "", size_text(total) if total else "", ", ".join(folded)]
             if depth > 1:
                 yield from _lines(module, indent + ("" if top else "   " if final else onward), depth - 1)
 
 
-def _group_notes(rows: Sequence[_Row]) -> list[str]:
+def _group_notes(rows: Sequence[TensorInfo]) -> list[str]:
     counts = {"tied": sum(bool(row.tied_to) for row in rows), "skipped": sum(bool(row.skipped) for row in rows)}
     notes = [f"{count} {word}" for word, count in counts.items() if count]
     return notes + _bad_values([row for row in rows if not row.tied_to])
 
 
-def _bad_values(rows: Sequence[_Row]) -> list[str]:
+def _bad_values(rows: Sequence[TensorInfo]) -> list[str]:
     counts = {"NaN": sum(row.nan for row in rows), "Inf": sum(row.inf for row in rows)}
     return [f"{count:,} {word}" for word, count in counts.items() if count]
 
@@ -154,4 +99,10 @@ def _flat(content: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, object
         if isinstance(value, Mapping) and value:
             yield from _flat(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", _with_lists(value)
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return list(map(_with_lists, value)) if isinstance(value, tuple) else value

@@ -3,44 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import os
 import time
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict
 
 from trainhooks import storage
 from trainhooks.cli import console
-from trainhooks.cli.run_folder import outputs_in, read_run, subfolders
-from trainhooks.errors import FormatError, MissingFileError, StorageError
-from trainhooks.folder.catalogue import Catalogue, Checkpoint, scan
-from trainhooks.folder.retention import reasons_to_keep
-from trainhooks.formats.manifest import MANIFEST_SUFFIX
+from trainhooks.tools.listing import Row, metric_keys, rows_of, runs_below
+from trainhooks.tools.run_folder import read_run
+from trainhooks.wording import plural, size_text
 
 _METRIC_COLUMNS = 4
 _RUNS_SHOWN = 10
-_FOLDERS_SEARCHED = 200
 _AGES = (("d", 86400), ("h", 3600), ("min", 60))
-
-
-@dataclass(frozen=True)
-class _Row:
-    """Where the manifest itself is damaged, only the name, the path and the problem are known."""
-
-    name: str
-    path: str
-    epoch: int | None = None
-    step: int | None = None
-    batch: int | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-    size: int | None = None
-    created: float | None = None
-    saved_for: Sequence[str] = ()
-    kept_for: Sequence[str] = ()
-    outputs: Sequence[str] = ()
-    skipped: int | None = None
-    finite: bool | None = None
-    resume: bool = False
-    problem: str | None = None
 
 
 def main(argv: Sequence[str]) -> int:
@@ -55,11 +30,11 @@ def main(argv: Sequence[str]) -> int:
     options = parser.parse_args(argv)
     folder = storage.resolve(options.run)
     catalogue = read_run(folder)
-    rows = _rows(folder, catalogue)
+    rows = rows_of(folder, catalogue)
     if options.json:
         console.print_json([asdict(row) for row in rows])
     elif rows:
-        _show(rows, _metric_keys(catalogue.checkpoints), options.all_metrics)
+        _show(rows, metric_keys(catalogue.checkpoints), options.all_metrics)
     else:
         _show_nothing(folder)
     if bare := catalogue.bare_pairs():
@@ -69,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
 
 def _show_nothing(folder: str) -> None:
     console.say(f"{folder} holds no trainhooks checkpoints.")
-    if runs := list(itertools.islice(_runs_below(folder), _RUNS_SHOWN)):
+    if runs := list(itertools.islice(runs_below(folder), _RUNS_SHOWN)):
         console.say("The runs below it include:")
         for run in runs:
             console.say(f"  {run}")
@@ -77,71 +52,7 @@ def _show_nothing(folder: str) -> None:
         console.say("`trainhooks inspect` reads an output folder, and the files and folders of other tools.")
 
 
-def _runs_below(folder: str) -> Iterator[str]:
-    """The nearest first. This is only a hint, so the search is short and passes over what it cannot read."""
-    queue = [folder]
-    for path in itertools.islice(queue, _FOLDERS_SEARCHED):
-        try:
-            if scan(path).checkpoints:
-                yield path
-            elif len(queue) < _FOLDERS_SEARCHED:
-                queue += subfolders(path)
-        except (FormatError, StorageError):
-            continue
-
-
-def _rows(folder: str, catalogue: Catalogue) -> list[_Row]:
-    entries = set(catalogue.entries)
-    problems = {item.path: _visible_damage(item, entries) for item in catalogue.checkpoints}
-    whole = [item for item in catalogue.checkpoints if not problems[item.path]]
-    reasons = reasons_to_keep(whole, whole[-1]._manifest.retention) if whole else {}
-    outputs = outputs_in(folder)
-    return [_Row(storage.basename(item.path), item.path, problem=item.problem) for item in catalogue.damaged] + [
-        _Row(
-            item.name,
-            item.path,
-            **asdict(item.progress),
-            metrics=dict(item.metrics),
-            size=item.size,
-            created=item.created,
-            saved_for=item.reasons,
-            kept_for=reasons.get(item.path, ()),
-            outputs=[name for name, source in outputs.items() if source == item.name],
-            skipped=item._manifest.skipped,
-            finite=item._manifest.finite,
-            resume=bool(whole) and item is whole[-1],
-            problem=problems[item.path],
-        )
-        for item in catalogue.checkpoints
-        # A live job may have pruned it since the listing.
-        if not problems[item.path] or storage.kind(item.path + MANIFEST_SUFFIX)
-    ]
-
-
-def _visible_damage(checkpoint: Checkpoint, entries: Collection[str]) -> str | None:
-    """A file that the listing lacks or, on a local disk, has the wrong size."""
-    for stored in checkpoint._manifest.files:
-        path = checkpoint.path + stored.suffix
-        if checkpoint.name + stored.suffix.partition("/")[0] not in entries:
-            return f"{path} is missing."
-        if storage.is_local(path):
-            try:
-                with storage.open_file(path) as file:
-                    size = file.seek(0, os.SEEK_END)
-            except MissingFileError:
-                return f"{path} is missing."
-            if size != stored.digest.size:
-                return f"{path} has {size} bytes, not the {stored.digest.size} written."
-    return None
-
-
-def _metric_keys(checkpoints: Sequence[Checkpoint]) -> list[str]:
-    """Those that rank come first."""
-    ranking = [best.metric_key for item in checkpoints[-1:] for best in item._manifest.retention.best]
-    return list(dict.fromkeys([*ranking, *(key for item in reversed(checkpoints) for key in item.metrics)]))
-
-
-def _show(rows: Sequence[_Row], metrics: Sequence[str], all_metrics: bool) -> None:
+def _show(rows: Sequence[Row], metrics: Sequence[str], all_metrics: bool) -> None:
     shown = metrics if all_metrics else metrics[:_METRIC_COLUMNS]
     numbers = ["epoch", "step", "batch", *shown, "size", "age"]
     console.table(
@@ -152,7 +63,7 @@ def _show(rows: Sequence[_Row], metrics: Sequence[str], all_metrics: bool) -> No
                 row.name,
                 *("" if count is None else count for count in (row.epoch, row.step, row.batch)),
                 *(f"{row.metrics[key]:.5g}" if key in row.metrics else "" for key in shown),
-                "" if row.size is None else console.size(row.size),
+                "" if row.size is None else size_text(row.size),
                 "" if row.created is None else _age(time.time() - row.created),
                 _status(row),
             ]
@@ -161,7 +72,7 @@ def _show(rows: Sequence[_Row], metrics: Sequence[str], all_metrics: bool) -> No
         right=numbers,
         styles=["red" if row.problem else "green" if row.resume else "" for row in rows],
     )
-    total = f"{console.plural(len(rows), 'checkpoint')}, {console.size(sum(row.size or 0 for row in rows))}."
+    total = f"{plural(len(rows), 'checkpoint')}, {size_text(sum(row.size or 0 for row in rows))}."
     resumed = next((row.name for row in rows if row.resume), None)
     console.say(f"{total} " + (f"A resume would take {resumed} (*)." if resumed else "None can be resumed."))
     if hidden := len(metrics) - len(shown):
@@ -171,7 +82,7 @@ def _show(rows: Sequence[_Row], metrics: Sequence[str], all_metrics: bool) -> No
             console.say(row.problem, "red")
 
 
-def _status(row: _Row) -> str:
+def _status(row: Row) -> str:
     if row.problem:
         return "DAMAGED"
     notes = [*(["without frozen tensors"] if row.skipped else []), *([] if row.finite else ["NaN or Inf"])]

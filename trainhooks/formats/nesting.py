@@ -10,6 +10,7 @@ import torch
 from trainhooks.compat.placeholders import Placeholder
 from trainhooks.compat.torch_modules import metadata_of, set_metadata
 from trainhooks.errors import FormatError
+from trainhooks.wording import argument
 
 MAX_DEPTH = 64
 
@@ -18,6 +19,14 @@ _AVERAGED = re.compile(r"(^|_)(ema|swa)(_|$)", re.I)
 _TRAINING = re.compile(
     r"(^|_)(opt|optim|optimi[sz]ers?|schedulers?|scaler|rng|random|callbacks|loops|meta|loss|criterion)(_|$)", re.I
 )
+
+
+class AmbiguousWeightsError(FormatError):
+    """A file holds several sets of weights. A caller with its own way to choose puts that after `problem`."""
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem} {remedy}".rstrip())
+        self.problem = problem
 
 
 def find_weights(content: Any, name: str) -> OrderedDict[str, Any]:
@@ -105,13 +114,15 @@ def _no_weights(content: object, name: str) -> FormatError:
     pickled = next((value for value in values if isinstance(value, Placeholder)), None)
     remedy = "Check that it is the model's file."
     if pickled is not None:
-        remedy = f"If they are inside the pickled {pickled.origin} and you trust the file, pass trusted=True."
+        trusted = argument("trusted", True)
+        remedy = f"If they are inside the pickled {pickled.origin} and you trust the file, pass {trusted}."
     return FormatError(f"{name} holds no model weights, only {found}. {remedy}")
 
 
 def _ambiguous(name: str, path: list[str], candidates: list[Any], bare: bool) -> FormatError:
     listed = [str([*path, key]) for key in candidates[:12]] + ([f"{path} (the tensors beside them)"] if bare else [])
-    return FormatError(
-        f"{name} holds several sets of weights, under the keys {', '.join(listed)}. Choose one with "
-        f"trainhooks.weights.load_checkpoint_and_apply_kernels(path, ckpt_state_dict_keys={[*path, candidates[0]]})."
+    return AmbiguousWeightsError(
+        f"{name} holds several sets of weights, under the keys {', '.join(listed)}.",
+        "Choose one with "
+        f"trainhooks.weights.load_checkpoint_and_apply_kernels(path, ckpt_state_dict_keys={[*path, candidates[0]]}).",
     )

@@ -16,9 +16,9 @@ from trainhooks import storage
 from trainhooks.compat import placeholders
 from trainhooks.errors import DamageError, FormatError, TrainhooksError
 from trainhooks.formats.window import is_on_disk, unreadable, window
+from trainhooks.wording import argument
 
 ZIP_MAGIC = b"PK\x03\x04"
-_TRUST = "If you trust whoever made it, pass trusted=True, which runs the code that it names."
 _LEGACY_PREAMBLE_PICKLES = 3
 _FOLDER_FLAG = 0x10
 # It ends with the lengths of the name and the padding that lie between it and the content.
@@ -146,7 +146,7 @@ def _pickled_globals(file: BinaryIO, name: str, is_zip: bool) -> placeholders.Gl
 
 def _read_torchscript(file: BinaryIO, name: str, trusted: bool) -> Any:
     if not trusted:
-        raise FormatError(f"{name} is a TorchScript archive, which is a program as well as weights. {_TRUST}")
+        raise FormatError(f"{name} is a TorchScript archive, which is a program as well as weights. {_trust()}")
     with window(file, name) as view:
         try:
             return torch.jit.load(view, map_location="cpu").state_dict()
@@ -167,4 +167,8 @@ def _explain(error: Exception, name: str, is_zip: bool, trusted: bool) -> Trainh
         return FormatError(f"{name} is not one whole torch.save archive ({cause.partition('. ')[0]}). Copy it again.")
     if trusted:
         return FormatError(f"torch cannot load {name} ({cause}). Install the packages that it was saved with.")
-    return FormatError(f"{name} cannot be read without running code from it ({cause}). {_TRUST}")
+    return FormatError(f"{name} cannot be read without running code from it ({cause}). {_trust()}")
+
+
+def _trust() -> str:
+    return f"If you trust whoever made it, pass {argument('trusted', True)}, which runs the code that it names."

@@ -28,7 +28,11 @@ _held: set[int] = set()
 
 
 class FolderInUseError(TrainhooksError):
-    """Another live job writes to the folder."""
+    """Another live job writes to the folder. ``owner`` gives that job's process, host and start."""
+
+    def __init__(self, message: str, owner: str = "another process") -> None:
+        super().__init__(message)
+        self.owner = owner
 
 
 @contextlib.contextmanager
@@ -63,7 +67,7 @@ def _acquire(path: str, folder: str) -> int:
         try:
             if _try_lock(descriptor, path, folder):
                 owner = f"process {os.getpid()} on {socket.gethostname()}, started {time.strftime('%F %T %Z')}"
-                # The name is a courtesy, and a full disk must not lock out the command that would free it.
+                # The owner's name only improves an error message. A full disk must not stop `prune` from freeing it.
                 with contextlib.suppress(OSError):
                     os.ftruncate(descriptor, 0)
                     os.write(descriptor, owner.encode())
@@ -72,7 +76,8 @@ def _acquire(path: str, folder: str) -> int:
                 owner = os.read(descriptor, 512).decode(errors="replace") or "another process"
                 raise FolderInUseError(
                     f"{folder} is in use by a live job: {owner}. Stop that job, or use another folder. If both are "
-                    "ranks of one job, initialize torch.distributed before entering the Run."
+                    "ranks of one job, initialize torch.distributed before entering the Run.",
+                    owner,
                 )
         except BaseException:
             _close(descriptor)

@@ -90,20 +90,25 @@ class CkptRenameKernel:
                 raise UsageError(f"CkptRenameKernel({old!r}, {new!r}) is no valid substitution: {error}.") from error
 
     def __call__(self, state_dict: Mapping[str, Any]) -> OrderedDict[str, Any]:
-        require_state_dict(state_dict)
-        action = f"CkptRenameKernel({self.old!r}, {self.new!r})"
-        if not self.regex:
-            transforms.names_under(self.old, state_dict, argument="CkptRenameKernel prefix")
-            old, new = (transforms.as_prefix(prefix, argument=action) for prefix in (self.old, self.new))
-            return transforms.rename_prefix(state_dict, old, new, action=action)
-        if not any(re.search(self.old, name) for name in state_dict):
-            raise UsageError(f"{action} matches no key. {closest(self.old, state_dict)}")
-        renamed = {name: re.sub(self.old, self.new, name) for name in state_dict}
-        if (metadata := metadata_of(state_dict)) is not None:
-            # An expression is written for keys, so each module's version follows the keys that it owns.
-            owners = {name.rpartition(".")[0]: new.rpartition(".")[0] for name, new in renamed.items()}
-            metadata = {**metadata, **{new: metadata[path] for path, new in owners.items() if path in metadata}}
-        return transforms.rename_keys(state_dict, renamed.__getitem__, metadata, action=action)
+        return renamed(self, state_dict, argument="CkptRenameKernel")
+
+
+def renamed(kernel: CkptRenameKernel, state_dict: Mapping[str, Any], *, argument: str) -> OrderedDict[str, Any]:
+    """Apply a rename. Errors call it `argument`."""
+    require_state_dict(state_dict)
+    action = f"{argument}({kernel.old!r}, {kernel.new!r})"
+    if not kernel.regex:
+        transforms.names_under(kernel.old, state_dict, argument=f"{argument} prefix")
+        old, new = (transforms.as_prefix(prefix, argument=action) for prefix in (kernel.old, kernel.new))
+        return transforms.rename_prefix(state_dict, old, new, action=action)
+    if not any(re.search(kernel.old, name) for name in state_dict):
+        raise UsageError(f"{action} matches no key. {closest(kernel.old, state_dict)}")
+    names = {name: re.sub(kernel.old, kernel.new, name) for name in state_dict}
+    if (metadata := metadata_of(state_dict)) is not None:
+        # An expression is written for keys, so each module's version follows the keys that it owns.
+        owners = {name.rpartition(".")[0]: new.rpartition(".")[0] for name, new in names.items()}
+        metadata = {**metadata, **{new: metadata[path] for path, new in owners.items() if path in metadata}}
+    return transforms.rename_keys(state_dict, names.__getitem__, metadata, action=action)
 
 
 class CkptCastKernel:

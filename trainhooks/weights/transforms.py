@@ -15,12 +15,12 @@ from trainhooks.weights.patterns import closest, require_state_dict, subset
 logger = logging.getLogger(__name__)
 
 
-def as_floating_dtype(dtype: torch.dtype | str) -> torch.dtype:
+def as_floating_dtype(dtype: torch.dtype | str, *, argument: str = "dtype") -> torch.dtype:
     """A floating dtype from itself or from its name, which is all that YAML can give."""
     short = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
     found = getattr(torch, short.get(dtype, dtype.removeprefix("torch.")), None) if isinstance(dtype, str) else dtype
     if not isinstance(found, torch.dtype) or not found.is_floating_point:
-        raise UsageError(f"dtype must be a floating dtype or its name, such as 'bfloat16', not {dtype!r}.")
+        raise UsageError(f"{argument} must be a floating dtype or its name, such as 'bfloat16', not {dtype!r}.")
     return found
 
 
@@ -69,8 +69,7 @@ def rename_keys(
             raise UsageError(f"{action} leaves nothing of the key {name!r}. Give the path of a module.")
         if origins.setdefault(new, name) != name:
             raise UsageError(
-                f"{action} would merge {origins[new]!r} and {name!r} into {new!r}. "
-                "Drop one first, with CkptExcludeKernel."
+                f"{action} would merge {origins[new]!r} and {name!r} into {new!r}. Exclude one of them first."
             )
     return set_metadata(OrderedDict((new, state_dict[name]) for new, name in origins.items()), metadata)
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from trainhooks.cli.check_resume_launch import Traces
 from trainhooks.hooks.probe import Record
+from trainhooks.resume_check.launch import Traces
 
 POSITION = "position"
 

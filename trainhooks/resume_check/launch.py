@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
 
-from trainhooks.cli import console
 from trainhooks.errors import UsageError
 from trainhooks.hooks.probe import PLAN_VARIABLE, Plan, Record
+from trainhooks.tools.reporting import OnProgress, counter
+
+log = logging.getLogger(__name__)
 
 PLACEHOLDER = "{run_dir}"
 
@@ -51,10 +55,31 @@ class Launch:
         return f"{how} after step {error.step} ({error.text})" if error else how
 
 
+@contextlib.contextmanager
+def scratch_folder(parent: str | None, *, keep: bool) -> Iterator[Path]:
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="check-resume-", dir=parent)).resolve()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot make a folder in {parent or tempfile.gettempdir()}: {error.strerror}. "
+            "Give --temp-dir a local folder that exists."
+        ) from None
+    try:
+        yield folder
+    finally:
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():
+                log.warning("%s could not be removed.", folder)
+
+
 class Launcher:
     """Every run gets the same path, since a script may put that path in its state or derive a seed from it."""
 
-    def __init__(self, command: Sequence[str], folder: Path, *, keep: bool) -> None:
+    def __init__(
+        self, command: Sequence[str], folder: Path, *, keep: bool, announce: Callable[[str], None], progress: OnProgress
+    ) -> None:
+        self._announce, self._progress = announce, progress
         self._folder, self._keep = folder, keep
         self._current = folder / "current"
         self.run_dir = str(self._current / "run")
@@ -82,11 +107,12 @@ class Launcher:
             stop_at_epoch=until.epoch if until and until.stage == "epoch" else None,
             max_steps=max_steps,
         )
-        log = traces / "output.log"
-        console.note(f"Launch {self.launches}: {title}", "dim")
-        process = self._start(plan, log)
+        output = traces / "output.log"
+        self._announce(f"Launch {self.launches}: {title}")
+        process = self._start(plan, output)
         try:
-            _follow(process, traces, until.step if until else max_steps or self._last_step)
+            last_step = until.step if until else max_steps or self._last_step
+            _follow(process, traces, counter(self._progress, "Steps", last_step))
         finally:
             if process.poll() is None:
                 _end(process)
@@ -98,13 +124,13 @@ class Launcher:
         training = {rank: [item for item in ranks[rank] if item.stage in _TRAINING_STAGES] for rank in sorted(ranks)}
         if self._last_step is None and training.get(0):
             self._last_step = training[0][-1].step
-        return Launch(training, facts, process.returncode, _last_lines(log))
+        return Launch(training, facts, process.returncode, _last_lines(output))
 
-    def _start(self, plan: Plan, log: Path) -> subprocess.Popen[bytes]:
+    def _start(self, plan: Plan, path: Path) -> subprocess.Popen[bytes]:
         environment = {**os.environ, PLAN_VARIABLE: json.dumps(asdict(plan)), "PYTHONUNBUFFERED": "1"}
-        with log.open("wb") as output:
+        with path.open("wb") as output:
             try:
-                # In a session of its own, so that a Ctrl-C reaches us alone, while its children can still be found.
+                # A new session keeps Ctrl-C from the command, so that we can find its children before we end it.
                 return subprocess.Popen(
                     self._command,
                     stdin=subprocess.DEVNULL,
@@ -120,15 +146,14 @@ class Launcher:
                 ) from None
 
 
-def _follow(process: subprocess.Popen[bytes], traces: Path, last_step: int | None) -> None:
+def _follow(process: subprocess.Popen[bytes], traces: Path, advance: Callable[[float], None]) -> None:
     shown = 0
-    with console.progress("Steps", last_step) as advance:
-        while process.poll() is None:
-            step = max(_latest_step(traces), shown)
-            advance(step - shown)
-            shown = step
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_POLL_SECONDS)
+    while process.poll() is None:
+        step = max(_latest_step(traces), shown)
+        advance(step - shown)
+        shown = step
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_POLL_SECONDS)
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -168,9 +193,9 @@ def _latest_step(traces: Path) -> int:
     return max((record.step for record in _records(b"\n".join(lines))), default=0)
 
 
-def _last_lines(log: Path) -> tuple[str, ...]:
+def _last_lines(path: Path) -> tuple[str, ...]:
     # A progress bar redraws its line after a carriage return.
-    lines = [line.rstrip().rpartition("\r")[2] for line in _tail(log).decode(errors="replace").split("\n")]
+    lines = [line.rstrip().rpartition("\r")[2] for line in _tail(path).decode(errors="replace").split("\n")]
     # torchrun ends with a long traceback of its own, which would push out the worker's.
     end = next((index + 1 for index, line in enumerate(lines) if "failed (exitcode:" in line), len(lines))
     return tuple(line for line in lines[:end] if line)[-_TAIL_LINES:]

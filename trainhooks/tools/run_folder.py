@@ -1,8 +1,7 @@
-"""A run folder as the commands see it: its catalogue, its outputs, and the metrics that rank it. No torch."""
+"""A run folder as the tools see it: its catalogue, its outputs, and the metrics that rank it. No torch."""
 
 from __future__ import annotations
 
-import argparse
 import errno
 from collections.abc import Sequence
 
@@ -11,19 +10,21 @@ from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import Catalogue, Checkpoint, scan
 from trainhooks.folder.outputs import output_source
 from trainhooks.formats.manifest import MANIFEST_SUFFIX, Ranking
+from trainhooks.wording import argument, either
 
 
 def read_run(folder: str) -> Catalogue:
     kind = storage.kind(folder)
+    inspect = either(python="tools.inspect()", shell="`trainhooks inspect`")
     if kind is None:
         if any(storage.kind(folder + ending) == "file" for ending in (MANIFEST_SUFFIX, ".pth", ".safetensors")):
             raise UsageError(
                 f"{folder} is one checkpoint. Give its run folder, {storage.parent(folder)}, "
-                "or look into it with `trainhooks inspect`."
+                f"or look into it with {inspect}."
             )
         raise MissingFileError(errno.ENOENT, f"There is no folder {folder}. Check the path.")
     if kind == "file":
-        raise UsageError(f"{folder} is a file. Give a run folder, or look into the file with `trainhooks inspect`.")
+        raise UsageError(f"{folder} is a file. Give a run folder, or look into the file with {inspect}.")
     return scan(folder)
 
 
@@ -50,15 +51,9 @@ def is_weights_name(name: str) -> bool:
     return name.startswith(("model.", "pytorch_model."))
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
-
-
-def add_ranking_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--metric", metavar="KEY", help="the metric that says which is best (default: the run's own)")
-    parser.add_argument("--rule", choices=("min", "max"), help="whether less or more is better (default: the run's)")
+def check_choice(value: object, name: str, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise UsageError(f"{argument(name)} takes {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
 def choose_ranking(checkpoints: Sequence[Checkpoint], metric: str | None, rule: str | None, keep: int) -> Ranking:
@@ -68,12 +63,17 @@ def choose_ranking(checkpoints: Sequence[Checkpoint], metric: str | None, rule: 
     offer = f"Its checkpoints have {', '.join(map(repr, known)) or 'no metrics'}."
     if metric is None:
         if not stored:
-            raise UsageError(f"This run had no BestCheckpointHook. Pass --metric and --rule. {offer}")
+            raise UsageError(
+                f"This run had no BestCheckpointHook. Pass {argument('metric')} and {argument('rule')}. {offer}"
+            )
         # The first is the one behind output_best.
         metric = stored[0].metric_key
     elif metric not in known:
         raise UsageError(f"This run has no metric {metric!r}. {offer}")
     rule = rule or next((ranking.rule for ranking in stored if ranking.metric_key == metric), None)
     if rule is None:
-        raise UsageError(f"The run does not say whether less or more is better for {metric!r}. Pass --rule min or max.")
+        raise UsageError(
+            f"The run does not say whether less or more is better for {metric!r}. "
+            f"Pass {argument('rule', 'min')} or {argument('rule', 'max')}."
+        )
     return Ranking(metric, rule, keep)

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trainhooks import storage
-from trainhooks.cli.entries import dtype_name
-from trainhooks.cli.run_folder import is_weights_name, outputs_in
-from trainhooks.cli.source import Source
 from trainhooks.folder.outputs import RESULT_NAME, output_source
 from trainhooks.formats import bounded_json, detect, huggingface
+from trainhooks.tools.entries import dtype_name
+from trainhooks.tools.run_folder import is_weights_name, outputs_in
+from trainhooks.tools.source import Source
 
 CONFIG = "config.json"
 _DESCRIPTIVE = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes")

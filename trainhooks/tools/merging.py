@@ -8,13 +8,14 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from trainhooks.cli import console
-from trainhooks.cli.entries import Dense, Entry, Other, Skipped
-from trainhooks.cli.source import Source
 from trainhooks.errors import MismatchError
 from trainhooks.tensors.fingerprints import fingerprint
+from trainhooks.tools.entries import Dense, Entry, Other, Skipped
+from trainhooks.tools.reporting import OnProgress, counter
+from trainhooks.tools.source import Source
 from trainhooks.weights.mismatches import summarise
 from trainhooks.weights.patterns import subset
+from trainhooks.wording import argument
 
 # Training may have loaded the base in another precision than its file has.
 _PRECISIONS = (None, torch.float32, torch.bfloat16, torch.float16)
@@ -23,7 +24,8 @@ _PRECISIONS = (None, torch.float32, torch.bfloat16, torch.float16)
 class Base:
     """A base model, whose tensors are found by content: its file may lack a prefix, or the second name of a tie."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, progress: OnProgress) -> None:
+        self._progress = progress
         self._path = source.path
         self._entries = {name: entry for name, entry in source.entries.items() if not isinstance(entry, Skipped)}
         self._seen: dict[tuple[Entry, torch.dtype | None], tuple[str, Dense | Other]] = {}
@@ -31,7 +33,7 @@ class Base:
 
     def merged(self, entries: Mapping[str, Entry], source: str) -> OrderedDict[str, Entry]:
         wanted = [(name, entry.fingerprint) for name, entry in entries.items() if isinstance(entry, Skipped)]
-        # Namesakes first, which spares hashing the rest of the base.
+        # Tensors of the same name are tried first, which usually spares hashing the rest of the base.
         for names in ([name for name, _ in wanted if name in self._entries], list(self._entries)):
             for dtype in _PRECISIONS:
                 if missing := [item for item in wanted if item not in self._found]:
@@ -39,7 +41,7 @@ class Base:
         if lost := [item[0] for item in wanted if item not in self._found]:
             raise MismatchError(
                 f"{self._path} is not the base that {source} was trained on: no tensor in it has the fingerprint of "
-                f"{summarise(lost)}. Give --base the weights that the run started from."
+                f"{summarise(lost)}. Give {argument('base')} the weights that the run started from."
             )
         result = subset(entries, entries)
         result.update({item[0]: self._found[item] for item in wanted})
@@ -47,11 +49,11 @@ class Base:
 
     def _search(self, wanted: Iterable[tuple[str, str]], names: list[str], dtype: torch.dtype | None) -> None:
         holders: defaultdict[str, dict[str, Dense | Other]] = defaultdict(dict)
-        with console.progress("Checking the base", len(names)) as advance:
-            for name in names:
-                digest, entry = self._hashed(self._entries[name], dtype)
-                holders[digest][name] = entry
-                advance(1)
+        advance = counter(self._progress, "Checking the base", len(names))
+        for name in names:
+            digest, entry = self._hashed(self._entries[name], dtype)
+            holders[digest][name] = entry
+            advance(1)
         for name, digest in wanted:
             if candidates := holders.get(digest):
                 self._found[name, digest] = _choose(name, candidates)

@@ -1,29 +1,36 @@
-"""Open whatever a command is pointed at: its weights, and the trainer state where there is one."""
+"""Open whatever a tool is pointed at: its weights, and the trainer state where there is one."""
 
 from __future__ import annotations
 
-import argparse
-import contextlib
+import logging
+import os
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainhooks import storage
-from trainhooks.cli import console
-from trainhooks.cli.entries import Entry, entries_of
-from trainhooks.errors import DamageError, FormatError, MismatchError, UsageError
+from trainhooks.errors import FormatError, MismatchError, UsageError
 from trainhooks.folder.catalogue import TRAINER_STATE_MARK, Checkpoint
 from trainhooks.folder.locate import locate_with_outputs
 from trainhooks.folder.outputs import output_source
 from trainhooks.formats import detect, huggingface
 from trainhooks.formats.foreign_state import model_file
-from trainhooks.formats.nesting import find_weights
+from trainhooks.formats.nesting import AmbiguousWeightsError, find_weights
+from trainhooks.hooks.arguments import flag, several
 from trainhooks.state import stored
 from trainhooks.tensors.health import model_sample
+from trainhooks.tools.entries import Entry, entries_of
+from trainhooks.tools.reporting import OnProgress, counter
 from trainhooks.weights import sources
-from trainhooks.weights.patterns import matching_names
+from trainhooks.weights.patterns import Patterns, matching_names
 from trainhooks.weights.reading import weights_of
+from trainhooks.wording import argument
+
+log = logging.getLogger(__name__)
+
+# One key, or the keys that lead down through nested mappings.
+Key = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -35,42 +42,33 @@ class Source:
     checkpoint: Checkpoint | None
 
 
-def add_trust_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trusted", action="store_true", help="unpickle a file in full, which runs code that it names")
-
-
-def add_key_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--key", action="append", default=[], help="the key of the weights in a file with several; repeat to go deeper"
-    )
-
-
-def add_selection_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--include", action="append", metavar="GLOB", help="only the names that match; may be repeated")
-    parser.add_argument("--exclude", action="append", metavar="GLOB", help="not the names that match; may be repeated")
-
-
-def selected(names: Sequence[str], options: argparse.Namespace) -> list[str]:
-    """The names that ``--include`` and ``--exclude`` leave. Each pattern must match something."""
-    excluded = set(matching_names(options.exclude, names, argument="--exclude"))
-    included = matching_names(options.include, names, argument="--include") if options.include else names
+def selected(names: Sequence[str], include: Patterns, exclude: Patterns) -> list[str]:
+    """The names that the patterns leave. Each pattern must match something."""
+    excluded = set(matching_names(exclude, names, argument=argument("exclude")))
+    included = names if include is None else matching_names(include, names, argument=argument("include"))
+    if names and not included:
+        raise UsageError(f"{argument('include')} is empty, which selects nothing. Leave it out to select everything.")
     if names and excluded.issuperset(included):
-        raise UsageError("--exclude leaves nothing. Narrow its patterns.")
+        raise UsageError(f"{argument('exclude')} leaves nothing. Narrow its patterns.")
     return [name for name in included if name not in excluded]
 
 
-def open_source(path: str, *, trusted: bool, keys: Sequence[str] = ()) -> Source:
+def open_source(source: str | os.PathLike[str], *, trusted: bool, key: Key = None, progress: OnProgress) -> Source:
     """Verify and open the weights. Tensors are mapped, or read on demand, where the format allows."""
-    path = _past_empty_output(storage.resolve(path))
-    with _in_shell_words(), console.progress(f"Checking {storage.basename(path)}"):
+    trusted, keys = flag(trusted, argument("trusted")), [str(item) for item in several(key)]
+    path = _past_empty_output(storage.resolve(source))
+    counter(progress, f"Checking {storage.basename(path)}")
+    try:
         found = sources.read(path, sources.Request(trusted, whole=bool(keys), lazy=True, partial=True))
         if keys:
             found = sources.Found(find_weights({"model": _descend(found, keys, path)}, path))
-        weights, checkpoint = weights_of(found, path), found.checkpoint
-        if checkpoint is None:
-            skipped = {} if found.ours or keys else _skipped_by_copy(path, weights)
-            return Source(path, entries_of(weights, skipped), None)
-        trainer = sources.trainer_state(checkpoint) if checkpoint._manifest.skipped else None
+    except AmbiguousWeightsError as error:
+        raise FormatError(f"{error.problem} Choose one with {argument('key')}.") from error
+    weights, checkpoint = weights_of(found, path), found.checkpoint
+    if checkpoint is None:
+        skipped = {} if found.ours or keys else _skipped_by_copy(path, weights)
+        return Source(path, entries_of(weights, skipped), None)
+    trainer = sources.trainer_state(checkpoint) if checkpoint._manifest.skipped else None
     entries = entries_of(weights, stored.parse(trainer, checkpoint.path).skipped if trainer else {})
     return Source(checkpoint.path, entries, checkpoint)
 
@@ -89,7 +87,7 @@ def _skipped_by_copy(path: str, weights: Mapping[str, Any]) -> Mapping[str, str]
     try:
         trainer = trainer_state_beside(path)
     except FormatError as error:
-        console.note(f"warning: Only the weights are read. {error}", "yellow")
+        log.warning("Only the weights are read. %s", error)
         return {}
     if not stored.is_ours(trainer) or not (state := stored.parse(trainer, path)).skipped:
         return {}
@@ -113,18 +111,6 @@ def _descend(found: sources.Found, keys: Sequence[str], path: str) -> Any:
     for key in keys:
         choices = {str(name): value for name, value in content.items()} if isinstance(content, Mapping) else {}
         if key not in choices:
-            raise UsageError(f"--key {key!r} is not in {path}, which has {list(choices)[:12]} there.{hint}")
+            raise UsageError(f"{argument('key')} {key!r} is not in {path}, which has {list(choices)[:12]} there.{hint}")
         content = choices[key]
     return content
-
-
-@contextlib.contextmanager
-def _in_shell_words() -> Iterator[None]:
-    """The readers' remedies name Python arguments."""
-    try:
-        yield
-    except DamageError:
-        raise
-    except FormatError as error:
-        text, choice, _ = str(error).replace("trusted=True", "--trusted").partition("Choose one with ")
-        raise FormatError(f"{text}{choice}--key." if choice else text) from error

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from trainhooks import storage
-from trainhooks.cli import console
-from trainhooks.cli.entries import dtype_name, shape_text
-from trainhooks.cli.source import Source, trainer_state_beside
 from trainhooks.folder.locate import locate_with_outputs
 from trainhooks.formats import detect, mindspore, plain, torch_file
 from trainhooks.state import stored
 from trainhooks.state.training import label
+from trainhooks.tools.entries import dtype_name, shape_text
+from trainhooks.tools.source import Source, trainer_state_beside
 from trainhooks.weights.sources import trainer_state
+from trainhooks.wording import plural, size_text
 
 _MAX_ITEMS = 24
 _MAX_TEXT = 200
@@ -113,7 +113,7 @@ def _brief(value: Any, levels: int) -> Any:
     if isinstance(value, list | tuple):
         flat = not any(isinstance(item, Mapping | list | tuple) for item in value)
         if len(value) > _MAX_ITEMS or not (flat or levels):
-            return console.plural(len(value), "item")
+            return plural(len(value), "item")
         items = [_brief(item, max(levels - 1, 0)) for item in value]
         return dict(enumerate(items)) if any(isinstance(item, dict) for item in items) else items
     return f"<{getattr(value, 'origin', type(value).__name__)}>"
@@ -128,9 +128,9 @@ def _brief_mapping(value: Mapping[Any, Any], levels: int) -> Any:
         and any(map(torch.Tensor.dim, value.values()))
     ):
         size = sum(item.numel() * item.itemsize for item in value.values())
-        return f"{console.plural(len(value), 'tensor')}, {console.size(size)}"
+        return f"{plural(len(value), 'tensor')}, {size_text(size)}"
     if not levels or len(value) > _MAX_ITEMS:
-        return console.plural(len(value), "item")
+        return plural(len(value), "item")
     return {str(key): _brief(item, levels - 1) for key, item in value.items()}
 
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from trainhooks.cli.check_resume_compare import POSITION, Difference, kind_of
 from trainhooks.hooks.probe import Record
+from trainhooks.resume_check.compare import POSITION, Difference, kind_of
 
 _SUBJECTS = {
     POSITION: "the position in the loop",

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from trainhooks.cli import console
-from trainhooks.cli.entries import Dense, Entry, wide_pieces
 from trainhooks.errors import MismatchError
+from trainhooks.tools.entries import Dense, Entry, wide_pieces
 from trainhooks.weights.mismatches import summarise
 from trainhooks.weights.patterns import subset
 from trainhooks.weights.transforms import is_extra_state
+from trainhooks.wording import argument
+
+log = logging.getLogger(__name__)
 
 
 def averaged(models: Mapping[str, Mapping[str, Entry]], dtype: torch.dtype | None) -> OrderedDict[str, Entry]:
@@ -26,7 +29,7 @@ def averaged(models: Mapping[str, Mapping[str, Entry]], dtype: torch.dtype | Non
         if odd := [name for name in {**newest, **model} if _form(model.get(name)) != _form(newest.get(name))]:
             raise MismatchError(
                 f"{path} and {newest_path} cannot be averaged: they differ in the presence, shape or dtype of "
-                f"{summarise(odd)}. Leave those out with --exclude."
+                f"{summarise(odd)}. Leave those out with {argument('exclude')}."
             )
     result = subset(newest, newest)
     made: dict[tuple[Dense, ...], Dense] = {}
@@ -59,7 +62,7 @@ def _mean(name: str, parts: Sequence[Dense], dtype: torch.dtype | None) -> Dense
 def _wide_mean(parts: Sequence[Dense]) -> torch.Tensor:
     """In double precision, so that the only rounding that shows is the last."""
     wide = torch.complex128 if parts[0].dtype.is_complex else torch.float64
-    # Minus zero is the sum's true identity: a value that never changed keeps its bits.
+    # The sum starts from minus zero, because 0.0 + -0.0 is 0.0 and would change the sign of a weight that is -0.0.
     total = torch.full(parts[0].shape, -0.0, dtype=wide)
     for part in parts:
         done = 0
@@ -75,4 +78,4 @@ def _warn_of_overflow(name: str, values: torch.Tensor, dtype: torch.dtype) -> No
     if values.numel() and values.itemsize > 1:
         extremes = [abs(float(value)) for value in values.aminmax()]
         if any(limit < value < math.inf for value in extremes):
-            console.note(f"warning: {name!r} has values beyond {limit:.5g}, the most that {dtype} holds.", "yellow")
+            log.warning("%r has values beyond %.5g, the most that %s holds.", name, limit, dtype)

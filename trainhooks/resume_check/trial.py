@@ -7,10 +7,11 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from trainhooks.cli import check_resume_causes as causes
-from trainhooks.cli import console
-from trainhooks.cli.check_resume_causes import Advice
-from trainhooks.cli.check_resume_compare import (
+from trainhooks.errors import UsageError
+from trainhooks.hooks.probe import Record
+from trainhooks.resume_check import causes
+from trainhooks.resume_check.causes import Advice
+from trainhooks.resume_check.compare import (
     POSITION,
     Difference,
     between,
@@ -21,10 +22,9 @@ from trainhooks.cli.check_resume_compare import (
     pairs,
     place,
 )
-from trainhooks.cli.check_resume_launch import PLACEHOLDER, Launch, Launcher, Traces
-from trainhooks.cli.check_resume_stops import chosen_stops, default_stops, safe_points
-from trainhooks.errors import UsageError
-from trainhooks.hooks.probe import Record
+from trainhooks.resume_check.launch import PLACEHOLDER, Launch, Launcher, Traces
+from trainhooks.resume_check.stops import chosen_stops, default_stops, safe_points
+from trainhooks.wording import plural
 
 
 class Verdict(enum.StrEnum):
@@ -129,7 +129,7 @@ class Trial:
             )
         if self._unseeded:
             self.notes.append(f"Drawn from without a seed, with no effect on training: {_own_names(self._unseeded)}.")
-        resumes = console.plural(len(stops), "resume")
+        resumes = plural(len(stops), "resume")
         extent = f"the first {self.steps} steps" if end else f"all {self.steps} steps"
         return Finding(Verdict.EXACT, f"With {resumes}, {extent} have the same bits as in an unbroken run.")
 

@@ -1,0 +1,102 @@
+"""What ``trainhooks ls`` shows of a run, from its manifests alone. No torch."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+
+from trainhooks import storage
+from trainhooks.errors import FormatError, MissingFileError, StorageError
+from trainhooks.folder.catalogue import Catalogue, Checkpoint, scan
+from trainhooks.folder.retention import reasons_to_keep
+from trainhooks.formats.manifest import MANIFEST_SUFFIX
+from trainhooks.tools.run_folder import outputs_in, subfolders
+
+_FOLDERS_SEARCHED = 200
+
+
+@dataclass(frozen=True)
+class Row:
+    """Where the manifest itself is damaged, only the name, the path and the problem are known."""
+
+    name: str
+    path: str
+    epoch: int | None = None
+    step: int | None = None
+    batch: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    size: int | None = None
+    created: float | None = None
+    saved_for: Sequence[str] = ()
+    kept_for: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    skipped: int | None = None
+    finite: bool | None = None
+    resume: bool = False
+    problem: str | None = None
+
+
+def runs_below(folder: str) -> Iterator[str]:
+    """The nearest first. This is only a hint, so the search is short and passes over what it cannot read."""
+    queue = [folder]
+    for path in itertools.islice(queue, _FOLDERS_SEARCHED):
+        try:
+            if scan(path).checkpoints:
+                yield path
+            elif len(queue) < _FOLDERS_SEARCHED:
+                queue += subfolders(path)
+        except (FormatError, StorageError):
+            continue
+
+
+def rows_of(folder: str, catalogue: Catalogue) -> list[Row]:
+    entries = set(catalogue.entries)
+    problems = {item.path: _visible_damage(item, entries) for item in catalogue.checkpoints}
+    whole = [item for item in catalogue.checkpoints if not problems[item.path]]
+    reasons = reasons_to_keep(whole, whole[-1]._manifest.retention) if whole else {}
+    outputs = outputs_in(folder)
+    return [Row(storage.basename(item.path), item.path, problem=item.problem) for item in catalogue.damaged] + [
+        Row(
+            item.name,
+            item.path,
+            **asdict(item.progress),
+            metrics=dict(item.metrics),
+            size=item.size,
+            created=item.created,
+            saved_for=item.reasons,
+            kept_for=reasons.get(item.path, ()),
+            outputs=[name for name, source in outputs.items() if source == item.name],
+            skipped=item._manifest.skipped,
+            finite=item._manifest.finite,
+            resume=bool(whole) and item is whole[-1],
+            problem=problems[item.path],
+        )
+        for item in catalogue.checkpoints
+        # A live job may have pruned it since the listing.
+        if not problems[item.path] or storage.kind(item.path + MANIFEST_SUFFIX)
+    ]
+
+
+def _visible_damage(checkpoint: Checkpoint, entries: Collection[str]) -> str | None:
+    """A file that the listing lacks or, on a local disk, has the wrong size."""
+    for stored in checkpoint._manifest.files:
+        path = checkpoint.path + stored.suffix
+        if checkpoint.name + stored.suffix.partition("/")[0] not in entries:
+            return f"{path} is missing."
+        if storage.is_local(path):
+            try:
+                with storage.open_file(path) as file:
+                    size = file.seek(0, os.SEEK_END)
+            except MissingFileError:
+                return f"{path} is missing."
+            if size != stored.digest.size:
+                return f"{path} has {size} bytes, not the {stored.digest.size} written."
+    return None
+
+
+def metric_keys(checkpoints: Sequence[Checkpoint]) -> list[str]:
+    """Those that rank come first."""
+    ranking = [best.metric_key for item in checkpoints[-1:] for best in item._manifest.retention.best]
+    return list(dict.fromkeys([*ranking, *(key for item in reversed(checkpoints) for key in item.metrics)]))
