@@ -39,7 +39,8 @@ def public_config(config: Any, *, report: bool = False) -> dict[str, Any]:
 
 
 def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    before, after = dict(_flat(old, "")), dict(_flat(new, ""))
+    # An earlier release may have stored a secret that this one leaves out. That is no change, and must not be shown.
+    before, after = (dict(_flat(public_config(config), "")) for config in (old, new))
     return [
         f"{key}: {before.get(key, '(unset)')} -> {after.get(key, '(unset)')}"
         for key in {**before, **after}

@@ -7,10 +7,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from trainhooks.state.secret_addresses import MASK, without_credentials
+
 _ANYWHERE = re.compile(r"pass(word|wd|phrase)s?$|secrets?$|^credentials?$|^(api|access|account|private)keys?$|^pwd$")
 _PHRASE = re.compile(
     r"\b(api|access|account|auth|bearer|github|hf|hub|license|private|refresh|sas|session|signing|wandb) "
     r"(key|token)s?\b|\b(github|gh|gitlab) pat\b|\bconn(ection)? ?str(ing)?\b"
+    r"|\b(web ?hook|sas|(pre)?signed) ur[il]s?\b"
 )
 _ENDING = re.compile("[a-z]*token|tokens|keys?|auth|authorization|bearer|cookie|dsn|jwt|pass|pat|webhook")
 # These say which secret is meant, or in what form.
@@ -23,17 +26,17 @@ _HARMLESS = re.compile(
     "|start|state|stop|target|text|unexpected|unk|video"
 )
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
-_IN_URL = re.compile(
-    r"(?<=://)(?:[^/:\s]*:\S*|[^/@\s]+)@|(?<=[?&])[\w-]*(?:token|key|secret|password|sig|credential)[\w-]*=[^&\s]*",
-    re.I,
-)
 _WELL_KNOWN = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza)[\w-]{16,}"
-    r"|A[KS]IA[A-Z0-9]{16}|eyJ[\w-]+\.[\w-]+\.[\w-]*|Bearer +[\w.~+/=-]{8,})|-----BEGIN [A-Z ]*PRIVATE KEY(?s:.*)"
+    r"|A[KS]IA[A-Z0-9]{16}|eyJ(?:(?![_-]eyJ)[\w-])++\.[\w-]+\.[\w-]*|Bearer +[\w.~+/=-]{8,}"
+    r"|bot\d{5,}:[\w-]{16,})|-----BEGIN [A-Z ]*PRIVATE KEY(?s:.*)"
 )
 _NAME = re.compile(r"""(?<![\w.-])(?:([\w.-]+)["']? *[=:] *|(--?[A-Za-z][\w.-]*) +(?!-))""")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:(?:Basic|Bearer|Token) +)?[^\s;]+""", re.I)
-_MASK = "***"
+# As in curl -u user:password. A pair of numbers is docker's user and group.
+_LOGIN_FLAG = re.compile(r"-[auU]|--(?:proxy-)?user|--auth")
+_LOGIN = re.compile(r"(?!\d+:\d+$)[^\s:]*+:(?!//).+", re.S)
+_FLAGGED_LOGIN = re.compile(rf"""(?<!\S)((?:{_LOGIN_FLAG.pattern})(?:=| +)|-u)("[^"]*"|'[^']*'|[^\s-]\S*)""")
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -72,20 +75,21 @@ def secret_items(container: Mapping[Any, Any] | Sequence[Any]) -> set[Any]:
         if isinstance(name, str)
         and (_FLAG.fullmatch(name) or (is_pair and re.fullmatch(r"[\w-]+", name)))
         and not (isinstance(item, str) and item.startswith("--"))
-        and is_secret(name, _typed(item))
+        and (is_secret(name, _typed(item)) or (_LOGIN_FLAG.fullmatch(name) and _LOGIN.fullmatch(str(item))))
     }
 
 
 def without_secrets(text: str) -> str:
-    """Take the credentials out of URLs, and mask well-known tokens and the values of secret names."""
-    text = _WELL_KNOWN.sub(_MASK, _IN_URL.sub("", text))
+    """Take the credentials out of addresses and commands, and mask well-known tokens and the values of secret names."""
+    text = _WELL_KNOWN.sub(MASK, without_credentials(text))
+    text = _FLAGGED_LOGIN.sub(lambda flag: flag[1] + MASK if _LOGIN.fullmatch(flag[2]) else flag[0], text)
     kept, position = [], 0
     for name in _NAME.finditer(text):
         # The cheap test of the name goes first, since a value may be as long as the text.
         if name.start() < position or not is_secret(label := name[1] or name[2], ""):
             continue
         if (value := _VALUE.match(text, name.end())) and is_secret(label, _typed(value[0])):
-            kept += [text[position : value.start()], _MASK]
+            kept += [text[position : value.start()], MASK]
             position = value.end()
     return "".join([*kept, text[position:]])
 
