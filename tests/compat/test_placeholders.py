@@ -36,3 +36,12 @@ def test_torch_takes_the_stand_ins_and_numpy_arrays_keep_their_values():
     assert (repr(unknown), array.tolist(), scalar) == ("<placeholder for argparse.Namespace>", [0, 1, 2], 2)
     with pytest.raises(pickle.UnpicklingError):
         torch.load(io.BytesIO(data), weights_only=True)
+
+
+def test_an_array_without_values_is_refused():
+    class Uninitialised:
+        def __reduce__(self):
+            return np.ndarray, ((1 << 20,),)
+
+    with placeholders.standing_in({}), pytest.raises(ValueError, match="without its values"):
+        torch.load(io.BytesIO(saved(Uninitialised())), weights_only=True)

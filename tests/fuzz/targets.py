@@ -142,8 +142,9 @@ def tree(choices: Iterator[int], depth=0):
         fields = {FIELDS[next(choices, 0) % len(FIELDS)]: tree(choices, depth + 1) for _ in range(count // 16 + 1)}
         return {plain.TAG: KINDS[count % 16 % len(KINDS)], **fields}
     value = tree(choices, depth + 1)
-    for _ in range(count**2 // 2):
-        value = [value]
+    # A pickle can nest without limit, and hold one list in many places.
+    for _ in range(1000 if count == 63 else count):
+        value = [value, value]
     return value
 
 

@@ -52,6 +52,10 @@ class _Dtype(Placeholder):
 
 
 class _Array(np.ndarray[Any, Any]):
+    def __new__(cls, *args: object) -> Any:
+        # NumPy's own pickles only name the class. A call would give any amount of uninitialised memory.
+        raise ValueError("an array is made without its values")
+
     def __setstate__(self, state: Any) -> None:
         version, shape, dtype, fortran, data = state
         if dtype.real.hasobject and len(data) != np.prod(shape):
@@ -66,7 +70,7 @@ class _Array(np.ndarray[Any, Any]):
 
 
 def _empty_array(*args: object) -> _Array:
-    return _Array((0,), np.uint8)
+    return np.empty(0, np.uint8).view(_Array)
 
 
 def _scalar(dtype: _Dtype, data: bytes) -> Any:

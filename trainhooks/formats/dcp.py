@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import math
 import pickle
 from collections.abc import Callable, Mapping
@@ -14,7 +15,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from trainhooks import storage
 from trainhooks.compat.torch_dcp import StorageInfo
 from trainhooks.errors import DamageError, FormatError, MismatchError, MissingFileError
-from trainhooks.formats import torch_file
+from trainhooks.formats import pickle_sizes, torch_file
 from trainhooks.formats.inside import name_inside
 from trainhooks.formats.window import size_of, window
 
@@ -69,7 +70,8 @@ def read_metadata(file: BinaryIO, name: str) -> meta.Metadata:
                 "Check the file."
             )
         try:
-            state = _Recorder(view).load().state
+            pickle_sizes.check(pickled := view.read())
+            state = _Recorder(io.BytesIO(pickled)).load().state
             return meta.Metadata(
                 state_dict_metadata={key: _item(item) for key, item in state["state_dict_metadata"].items()},
                 planner_data=_paths(state.get("planner_data")),

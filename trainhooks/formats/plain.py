@@ -34,17 +34,36 @@ def encode(tree: Any, name: str) -> Any:
 
 def decode(tree: Any) -> Any:
     """Give back the NumPy values, deques and the like that ``encode`` replaced."""
-    if type(tree) in (list, tuple):
-        return type(tree)(decode(item) for item in tree)
-    if not isinstance(tree, dict):
-        return tree
-    decoded = _like(tree, {key: decode(value) for key, value in tree.items()})
-    if TAG not in decoded:
-        return decoded
     try:
-        return _DECODERS[decoded[TAG]](decoded)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise FormatError(f"A stored value of kind {decoded[TAG]!r} cannot be read: {error!r}.") from error
+        return _decode(tree, {})
+    except RecursionError:
+        raise FormatError("A stored value is nested too deeply to read, or contains itself. Check the file.") from None
+
+
+def _decode(tree: Any, done: dict[int, Any]) -> Any:
+    if type(tree) not in (list, tuple) and not isinstance(tree, dict):
+        return tree
+    # A pickle of a few bytes can hold one container in billions of places, so each is decoded once.
+    if id(tree) not in done:
+        if isinstance(tree, dict):
+            decoded = _like(tree, {key: _decode(value, done) for key, value in tree.items()})
+            done[id(tree)] = _revive(decoded) if TAG in decoded else decoded
+        else:
+            done[id(tree)] = type(tree)([_decode(item, done) for item in tree])
+    return done[id(tree)]
+
+
+def _revive(record: dict[str, Any]) -> Any:
+    kind = record[TAG] if isinstance(record[TAG], str) else "unknown"
+    try:
+        # A range as the items of a set would take any amount of memory.
+        if not isinstance(record.get("items", []), list | dict):
+            raise TypeError("its items are not a list")
+        return _DECODERS[kind](record)
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise FormatError(f"A stored value of kind {kind!r} cannot be read: {error!r}.") from error
 
 
 def map_tensors(tree: Any, function: Callable[[torch.Tensor], Any]) -> Any:
