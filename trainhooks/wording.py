@@ -42,6 +42,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def printable_lines(text: str, indent: str = "") -> str:
+    """As ``printable``, for each line. Indenting all but the first keeps them from passing for other messages."""
+    return f"\n{indent}".join(map(printable, text.split("\n")))
+
+
 def printable(text: object) -> str:
     """One line, with control and direction-changing characters spelt out."""
     line = str(text)

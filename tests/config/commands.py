@@ -21,6 +21,7 @@ def train(tmp_path, monkeypatch, capsys):
     shutil.copy(Path(__file__).with_name("own_code.py"), tmp_path / "mine.py")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     root = logging.getLogger()
     handlers, level = root.handlers[:], root.level

@@ -21,7 +21,12 @@ if TYPE_CHECKING:
 _GAP = "  "
 
 
-class Parser(argparse.ArgumentParser):
+class PrintableParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+class Parser(PrintableParser):
     """A subcommand's parser, whose help ends with ``examples``."""
 
     def __init__(self, command: str, description: str, examples: str, usage: str | None = None) -> None:
@@ -33,9 +38,6 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-
-    def error(self, message: str) -> NoReturn:
-        super().error(printable(message))
 
 
 def say(line: object = "", style: str = "") -> None:

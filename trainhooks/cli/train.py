@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import io
 import os
 import sys
+from typing import Any
 
+from trainhooks.cli import console
 from trainhooks.errors import TrainhooksError, UsageError
+from trainhooks.wording import printable_lines
 
 _EXAMPLES = """\
 groups (the first option is the default):
@@ -35,16 +40,30 @@ def main(argv: list[str]) -> int:
         if not isinstance(stop.code, int | None):
             raise
         return stop.code or 0
-    except TrainhooksError as error:
-        if os.environ.get("TRAINHOOKS_DEBUG"):
+    except Exception as error:
+        if os.environ.get("TRAINHOOKS_DEBUG") or not isinstance(error, TrainhooksError):
+            _make_next_traceback_printable()
             raise
-        print(f"trainhooks train: {error}", file=sys.stderr)
+        console.note(f"trainhooks train: {error}")
         return 2 if isinstance(error, UsageError) else 1
     finally:
         distributed = sys.modules.get("torch.distributed")
         if distributed is not None and distributed.is_available() and distributed.is_initialized():
             distributed.destroy_process_group()
     return 0
+
+
+def _make_next_traceback_printable() -> None:
+    """An error from the user's own code may quote a value of the config."""
+    show = sys.excepthook
+
+    def show_printable(*error: Any) -> None:
+        sys.excepthook = show
+        with contextlib.redirect_stderr(io.StringIO()) as shown:
+            show(*error)
+        sys.stderr.write(printable_lines(shown.getvalue()))
+
+    sys.excepthook = show_printable
 
 
 def _train(options: argparse.Namespace) -> None:
@@ -57,7 +76,7 @@ def _train(options: argparse.Namespace) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = console.PrintableParser(
         prog="trainhooks train",
         description="Train from Hydra configs. Run the same command again to resume.",
         epilog=_EXAMPLES,

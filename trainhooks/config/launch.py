@@ -25,7 +25,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from trainhooks.compat.hydra_composition import watching
+from trainhooks.config.console import printable_messages, printable_yaml
 from trainhooks.config.hooks import build_hooks
+from trainhooks.config.limits import MAX_DEPTH, TOO_DEEP, Limits
 from trainhooks.config.targets import closest, describe, plain
 from trainhooks.errors import TrainhooksError, UsageError
 from trainhooks.hooks.preemption import PreemptionHook
@@ -59,7 +62,7 @@ def launch(overrides: Sequence[str], flags: Sequence[str], config_dir: str | Non
             try:
                 _run_job(cfg, swept)
             except Exception as error:
-                # Kept from Hydra, which would print the whole command line with it.
+                # Hydra must not see the error: it would print the whole command line with it, secrets included.
                 failures.append(error)
                 if HydraConfig.get().mode == RunMode.MULTIRUN:
                     log.error("Member %s of the sweep failed: %s", HydraConfig.get().job.num, error)
@@ -68,7 +71,9 @@ def launch(overrides: Sequence[str], flags: Sequence[str], config_dir: str | Non
     if config_dir is not None:
         # Hydra looks in --config-dir last, where a shipped file would hide the user's. So the two change places.
         first, flags = _checked_folder(config_dir), [*flags, f"--config-dir={shipped}"]
-    with _as_program([*(str(item.input_line) for item in typed), *flags]):
+    arguments = [*(str(item.input_line) for item in typed), *flags]
+    output = printable_yaml() if any(flag.startswith("--cfg") for flag in flags) else contextlib.nullcontext()
+    with _as_program(arguments), watching(Limits), printable_messages(), output:
         try:
             hydra.main(config_path=first, config_name=config_name, version_base="1.3")(job)()
         except _Stopped as stop:
@@ -101,9 +106,10 @@ def _run_job(cfg: DictConfig, swept: Sequence[str]) -> None:
 def _run_in_own_process(cfg: DictConfig, swept: Sequence[str]) -> None:
     """A launcher such as submitit brings back an exception, but neither an exit status nor a traceback."""
     try:
-        _run_job(cfg, swept)
+        with printable_messages():
+            _run_job(cfg, swept)
     except SystemExit as stop:
-        # submitit's own exits, by which it requeues: -1 under SLURM and 144 locally.
+        # submitit requeues a job by exiting with -1 under SLURM and 144 locally, so those exits pass through.
         if isinstance(stop.code, int) and stop.code not in (-1, 144):
             raise _Stopped(stop.code) from None
         raise
@@ -121,11 +127,11 @@ def _exit_between_runs(hook: PreemptionHook) -> None:
         if os.getpid() != process:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        # Without a frame, this is the hook passing on a signal that it has served.
+        # The hook passes on a signal that it has already served, with no frame. That needs no second exit.
         elif frame is not None:
             raise SystemExit(hook.exit_code)
 
-    with contextlib.suppress(ValueError):  # Off the main thread, of which the hook warns.
+    with contextlib.suppress(ValueError):  # Only the main thread may set handlers. The hook warns of that.
         for number in set(hook.signals) & set(_STOP_SIGNALS):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, leave)
@@ -151,6 +157,8 @@ def _as_program(arguments: list[str]) -> Iterator[None]:
 def _parsed(text: str) -> Override:
     """Hydra's grammar refuses many a path: one with ``~``, ``=`` or an accent. Those are quoted for it."""
     key, _, value = text.partition("=")
+    if key.count(".") >= MAX_DEPTH:
+        raise UsageError(f"The override that starts with {key[:40]!r} {TOO_DEEP}")
     spellings = [text]
     if value and not set(value) & set("'\",[]{}\\"):
         spellings.append(f"{key}='{os.path.expanduser(value)}'")
@@ -158,6 +166,8 @@ def _parsed(text: str) -> Override:
     for spelling in spellings:
         try:
             return OverridesParser.create().parse_overrides([spelling])[0]
+        except RecursionError:
+            raise UsageError(f"The override {key!r} {TOO_DEEP}") from None
         except HydraException as error:
             problems.append(str(error).splitlines()[0])
     raise UsageError(
