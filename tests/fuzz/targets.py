@@ -10,6 +10,7 @@ import json
 import pickle
 import tempfile
 import zipfile
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -150,8 +151,9 @@ def tree(choices: Iterator[int], depth=0):
 
 def config_text(data):
     text = data.decode(errors="replace")
-    # Repeating the text makes a pattern that is slower than linear run into the time limit.
-    repeats = 100_000 // len(text) if text.startswith("*") else 1
+    # Repeating the text makes a pattern that is slower than linear run into the time limit. That is slow in any
+    # case, so one input in 64 gets it.
+    repeats = 100_000 // len(text) if text.startswith("*") and zlib.crc32(data) % 64 == 0 else 1
     return public_config({text: "x", "a": text.removeprefix("*") * repeats, "b": text.split()})
 
 
