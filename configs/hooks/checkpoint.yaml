@@ -8,6 +8,8 @@ checkpoint:
   at_epochs: []
   keep_last: 3
   keep_every_epochs: null
+  # A rule of your own, as {_target_: mine.policy, _partial_: true}.
+  retention: null
   save_last: true
   save_optimizers: true
   max_failed_saves: 0

@@ -16,6 +16,7 @@ from tests.durability import disk
 from tests.durability.stamped import NOTES, PROCESSORS, Stamped, files_below, resume_and_check
 from tests.training import flip_bit, seed_everything
 from trainhooks import Progress, TrainingState
+from trainhooks.folder.catalogue import read_record
 from trainhooks.storage.fsspec_bridge import FsspecBackend
 
 RUN = "runs/demo"
@@ -51,7 +52,7 @@ class Campaign:
         root = next(self._folders)
         job = Stamped(root / RUN, processor).live("new")
         newer = PROCESSORS[processor]().save_checkpoints(_at_epoch_9(job), root / RUN / "epoch_9")
-        flip_bit(root / RUN / ("epoch_9" + newer._manifest.files[-1].suffix))
+        flip_bit(root / RUN / ("epoch_9" + read_record(newer.path).manifest.files[-1].suffix))
         (root / RUN / NOTES).write_text("mine")
         return self._record(root, processor, Stamped.live, reported=1)
 

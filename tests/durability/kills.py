@@ -17,6 +17,7 @@ import torch.distributed as dist
 import trainhooks as th
 from tests.durability.stamped import PROCESSORS, files_below
 from tests.training import Job, assert_same, names
+from trainhooks.folder.catalogue import read_record
 from trainhooks.folder.verify import verify
 
 SCORES = [0.2, 0.9, 0.4]
@@ -116,7 +117,7 @@ class Killer:
     def _inspect(self, run, setup, reported):
         found = th.list_checkpoints(run)
         for checkpoint in found:
-            verify(checkpoint)
+            verify(read_record(checkpoint.path))
         assert (found[-1].progress.step if found else 0) >= reported, f"{setup}: step {reported} is lost"
         self.counts["kills"] += 1
         self.counts[f"kills on {setup[2]} rank(s)"] += 1

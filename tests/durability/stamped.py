@@ -7,6 +7,7 @@ import torch
 import trainhooks as th
 from trainhooks import storage
 from trainhooks.folder import outputs
+from trainhooks.folder.catalogue import read_record
 from trainhooks.folder.verify import verify
 from trainhooks.formats import detect
 
@@ -91,7 +92,7 @@ def resume_and_check(directory, processor, *, damaged=None):
     outputs.verify_output(storage.join(directory, "output"))
     for checkpoint in th.list_checkpoints(directory):
         if checkpoint.name != damaged:
-            verify(checkpoint)
+            verify(read_record(checkpoint.path))
     job = Stamped(directory, processor).live()
     assert number_in(job.model.state_dict()) == job.number, "the model and the trainer state are of different saves"
     kept, expected = th.list_checkpoints(directory), set()
@@ -103,7 +104,8 @@ def resume_and_check(directory, processor, *, damaged=None):
         result = storage.read_bytes(storage.join(directory, "output", outputs.RESULT_NAME), 1 << 20)
         assert json.loads(result) == checkpoint.metrics
         weights = outputs.weights_name(PROCESSORS[processor].model_suffix)
-        expected = {checkpoint.name + ".json", *(checkpoint.name + file.suffix for file in checkpoint._manifest.files)}
+        files = read_record(checkpoint.path).manifest.files
+        expected = {checkpoint.name + ".json", *(checkpoint.name + file.suffix for file in files)}
         expected |= {
             f"output/{name}" for name in (weights, ".trainhooks.json", "configuration.json", "eval_result.json")
         }

@@ -44,7 +44,7 @@ def test_crash_after_any_request_to_an_object_store(campaign, processor, backgro
 
 def sync_sites():
     package = Path(trainhooks.__file__).parent
-    for path in [*sorted(package.glob("folder/*.py")), *package.glob("checkpoints/*.py"), package / "storage/local.py"]:
+    for path in [*sorted(package.glob("folder/*.py")), *package.glob("saving/*.py"), package / "storage/local.py"]:
         function = None
         for number, line in enumerate(path.read_text().splitlines(), 1):
             function = found[1] if (found := re.match(r"\s*def (\w+)", line)) else function
@@ -56,7 +56,7 @@ def sync_sites():
 def test_no_sync_can_be_left_out(campaign, site, function):
     """Each costs time on every save, so each has to earn its place."""
     with pytest.raises(BrokenPromise):
-        if function in ("set_aside", "make_folder"):
+        if function in ("copy_aside", "make_folder"):
             campaign.crash(campaign.setting_aside("plain"), "plain", without=site)
         elif function == "recover":
             campaign.crash_in_recovery(campaign.saving("plain", False), "plain", without=site)

@@ -12,7 +12,7 @@ import trainhooks as th
 from tests.durability.stamped import PROCESSORS, Stamped, files_below, output_number, resume_and_check
 from tests.training import Job, assert_same, contents, flip_bit, names
 from trainhooks.folder import outputs
-from trainhooks.folder.catalogue import scan
+from trainhooks.folder.catalogue import read_record, scan
 from trainhooks.folder.verify import check
 
 FILES = [".pth", "_trainer_state.pth", ".json"]
@@ -61,7 +61,7 @@ def test_damaged_newest_is_set_aside_whole_and_takes_no_slot(three, caplog, suff
 
 def test_flipped_bit_anywhere_in_the_pair_is_detected(three, tmp_path_factory):
     (*_, newest), scratch = th.list_checkpoints(three), tmp_path_factory.mktemp("flips") / "file"
-    for stored in newest._manifest.files:
+    for stored in read_record(newest.path).manifest.files:
         data = (three / (newest.name + stored.suffix)).read_bytes()
         with scratch.open("w+b", buffering=0) as file:
             file.write(data)
@@ -118,7 +118,7 @@ def test_damaged_best_loses_its_crown_at_the_next_start(tmp_path, processor):
 
     train(2)
     best = th.list_checkpoints(tmp_path)[0]
-    flip_bit(tmp_path / (best.name + best._manifest.files[0].suffix))
+    flip_bit(tmp_path / (best.name + read_record(best.path).manifest.files[0].suffix))
     train(4)
     assert names(tmp_path) == ["epoch_3", "epoch_4"]
     assert "epoch_1.json" in set_aside(tmp_path)
@@ -208,8 +208,6 @@ def test_divergence_never_displaces_the_newest_finite_checkpoint(tmp_path, caplo
 
 def test_finiteness_is_checked_off_the_training_thread(tmp_path, monkeypatch):
     threads = []
-    monkeypatch.setattr(
-        "trainhooks.processors.processor.is_finite", lambda *_: not threads.append(threading.current_thread())
-    )
+    monkeypatch.setattr("trainhooks.layouts.pair.is_finite", lambda *_: not threads.append(threading.current_thread()))
     Stamped(tmp_path, background=True).live("new")
     assert threads and threading.main_thread() not in threads

@@ -26,6 +26,15 @@ class Saved:
     score: float
     finite: bool
 
+    @property
+    def moment(self):
+        """An epoch's end and its last step hold the same weights."""
+        return self.step, self.epoch - self.name.startswith("epoch")
+
+
+def once_each(saves):
+    return [save for index, save in enumerate(saves) if save.moment not in [other.moment for other in saves[:index]]]
+
 
 class Model:
     def __init__(self, keep_last, keep_best, rule):
@@ -34,14 +43,20 @@ class Model:
 
     def best(self, saves):
         scored = [save for save in saves if not math.isnan(save.score)]
-        return sorted(scored, key=lambda save: self.sign * save.score)[: self.keep_best]
+        return once_each(sorted(scored, key=lambda save: self.sign * save.score))[: self.keep_best]
 
     def act(self, kind, score, finite):
         step, epoch = self.now.step + (kind == "step"), self.now.epoch + (kind == "epoch")
         self.now = Saved(f"iter_{step}" if kind == "step" else f"epoch_{epoch}", step, epoch, score, finite)
         saves = [*self.kept, self.now]
-        if kind == "epoch" or step % 2 == 0 or self.now in self.best(saves):
-            wanted = saves[-self.keep_last :] + self.best(saves) + [save for save in saves if save.finite][-1:]
+        best = self.best(self.kept)
+        ranks = self.sign * score < self.sign * best[-1].score if len(best) == self.keep_best else score == score
+        if kind == "epoch" or step % 2 == 0 or ranks:
+            wanted = (
+                once_each(saves[::-1])[: self.keep_last]
+                + self.best(saves)
+                + [save for save in saves if save.finite][-1:]
+            )
             self.kept = [save for save in saves if save in wanted]
 
     def restart(self):

@@ -27,7 +27,7 @@ def test_order_comes_from_the_manifests_and_other_json_is_ignored(tmp_path, capl
 def test_checkpoints_can_be_compared_as_sets(tmp_path):
     first = save(tmp_path / "a", step=1, metrics={"loss": 1.0})
     second = save(tmp_path / "b", step=2)
-    assert set(th.list_checkpoints(tmp_path)) - {first} == {second}
+    assert set(th.list_checkpoints(tmp_path)) - {first.checkpoint} == {second.checkpoint}
 
 
 def test_pipe_in_place_of_a_manifest_is_an_error_and_not_a_hang(tmp_path):
@@ -54,7 +54,7 @@ READERS = {
     "list": lambda folder: th.list_checkpoints(folder)[-1].metrics["number"],
     "newest": lambda folder: number_in(th.load_weights(folder)),
     "by name": lambda folder: number_in(th.load_weights(folder / "epoch_1")),
-    "output": lambda folder: outputs.verify_output(str(folder / "output")) + 1,
+    "output": lambda folder: bool(outputs.verify_output(str(folder / "output"))) + 1,
     "output weights": lambda folder: number_in(th.load_weights(folder / "output")),
 }
 

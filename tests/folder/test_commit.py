@@ -42,7 +42,7 @@ def test_no_manifest_reaches_outside_the_folder(tmp_path_factory, record):
     (run / "epoch_1.json").write_bytes(sealed(record))
     try:
         catalogue = scan(str(run))
-        for checkpoint in catalogue.checkpoints:
+        for checkpoint in catalogue.records:
             commit.remove(checkpoint)
         for damaged in catalogue.damaged:
             commit.set_aside(damaged.path, None)
@@ -91,7 +91,7 @@ def test_unusual_name_is_saved_saved_again_and_removed(tmp_path, name):
     save(tmp_path / name)
     checkpoint = save(tmp_path / name, step=2)
     verify(checkpoint)
-    assert th.list_checkpoints(tmp_path) == [checkpoint]
+    assert th.list_checkpoints(tmp_path) == [checkpoint.checkpoint]
     commit.remove(checkpoint)
     assert not os.listdir(tmp_path)
 
@@ -104,7 +104,7 @@ def test_name_that_a_listing_would_hide_or_mistake_is_refused(tmp_path, name):
 
 def test_folder_of_a_newer_version_is_refused_and_left_untouched(tmp_path):
     Job(tmp_path).train(2)
-    newer = {**json.loads((tmp_path / "epoch_2.json").read_text()), "format_version": 2}
+    newer = {**json.loads((tmp_path / "epoch_2.json").read_text()), "format_version": 3}
     (tmp_path / "epoch_2.json").write_bytes(sealed(newer))
     (tmp_path / ".epoch_3.trainhooks-claim").write_text('[".pth"]')
     (tmp_path / "epoch_3.pth").write_text("half")

@@ -8,9 +8,10 @@ import torch
 
 from tests.formats.samples import SAMPLES, assert_same, copy_of, expected, flip
 from tests.formats.test_torch_file import Call
+from tests.weights.models import open_weights
 from trainhooks.errors import DamageError, FormatError, MismatchError
 from trainhooks.formats import dcp
-from trainhooks.weights.reading import load_weights, open_weights, read_checkpoint
+from trainhooks.weights.reading import load_weights, read_checkpoint
 
 FOLDER = SAMPLES / "dcp/checkpoint"
 

@@ -92,7 +92,7 @@ def test_name_that_leaves_the_checkpoint_is_refused(suffix):
         manifests.decode(sealed(record), "m.json")
 
 
-@pytest.mark.parametrize("version", [2, 3, 9, 10**12])
+@pytest.mark.parametrize("version", [3, 4, 9, 10**12])
 def test_newer_version_says_to_upgrade_however_it_is_sealed(version):
     record = {**RECORD, "format_version": version}
     for data in (sealed(record), json.dumps(record).encode(), sealed(record) + bytes(manifests.MAX_BYTES)):

@@ -68,7 +68,7 @@ def test_max_overhead_spends_its_share_on_stalls_and_stolen_time(stall, slowdown
     for _ in range(steps):
         now += 0.1 + slowdown * saves.is_busy
         saves.is_busy = bool(saves.started_at) and now < saves.started_at + stall + 2
-        if budget.is_due(saves):
+        if budget.is_due(saves if saves.started_at else None):
             saves.started_at, saves.is_busy = now, True
             now += stall
     assert (now - 1) / (steps * 0.1) - 1 == pytest.approx(0.01, rel=0.05)

@@ -31,10 +31,13 @@ def test_each_rank_writes_its_part_and_none_gathers(folder, background, monkeypa
         "iter_2.distcp/.metadata",
         "iter_2.distcp/__0_0.distcp",
         "iter_2.distcp/__1_0.distcp",
+        "iter_2.distcp/metadata.pkl",
         "iter_2_trainer_state.distcp/.metadata",
         "iter_2_trainer_state.distcp/__0_0.distcp",
         "iter_2_trainer_state.distcp/__1_0.distcp",
+        "iter_2_trainer_state.distcp/metadata.pkl",
         "iter_2_trainer_state.distcp/rest.pth",
+        "iter_2_trainer_state.ranks/1.pth",
     ]
     assert torch.load(folder / "iter_2_trainer_state.distcp/rest.pth")["meta"]["ties"] == {
         "second.weight": "first.weight"

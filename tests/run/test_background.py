@@ -12,7 +12,7 @@ from torch import nn
 
 import trainhooks as th
 from tests.training import Job, StopAt, assert_same, names
-from trainhooks.state import host_buffers, memory
+from trainhooks.saving import memory, staging
 
 
 class Held(th.CheckpointProcessor):
@@ -108,7 +108,7 @@ def test_preemption_waits_for_the_save_in_flight_and_then_skips_the_copy(tmp_pat
 
 
 def test_without_room_for_a_copy_saves_are_in_the_foreground_and_say_so_once(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(host_buffers, "available_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(staging, "available_bytes", lambda: 1 << 20)
     processor = Held(released=True)
     Job(tmp_path).train(3, processor=processor)
     assert processor.threads == [threading.main_thread()] * 3

@@ -102,7 +102,8 @@ def test_every_flag_that_is_not_about_printing_is_a_documented_argument(name):
     function = getattr(th.tools, name)
     parameters = inspect.signature(function).parameters
     keywords = {key for key, item in parameters.items() if item.kind is item.KEYWORD_ONLY}
-    assert keywords == {flag.replace("-", "_") for flag in flags} | {"progress"}
+    # A function cannot be typed in a shell.
+    assert keywords - {"retention"} == {flag.replace("-", "_") for flag in flags} | {"progress"}
     assert [key for key in parameters if f"{key}: " not in function.__doc__] == []
 
 

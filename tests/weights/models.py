@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import nn
 
+from trainhooks.weights import reading, sources
+
 
 class Net(nn.Module):
     def __init__(self, classes=3):
@@ -48,3 +50,8 @@ def assert_same(found, expected):
     assert list(found) == list(expected)
     for name, value in expected.items():
         assert torch.equal(found[name], value) if isinstance(value, torch.Tensor) else found[name] == value, name
+
+
+def open_weights(path):
+    """Read as the tools do: mapped, or on demand."""
+    return reading.weights_of(sources.read(str(path), sources.Request(trusted=False, lazy=True)), str(path))

@@ -6,14 +6,16 @@ import pytest
 import torch
 from torch import nn
 
+import trainhooks
 from tests.formats.samples import SAMPLES, assert_same, copy_of, expected, flip, run_script
+from tests.weights.models import open_weights
 from trainhooks import storage
 from trainhooks.errors import DamageError, FormatError, MissingFileError
 from trainhooks.folder.commit import commit
 from trainhooks.folder.outputs import publish
 from trainhooks.formats import huggingface, plain
 from trainhooks.formats.manifest import Manifest, Progress, StoredFile
-from trainhooks.weights.reading import load_weights, open_weights, read_checkpoint
+from trainhooks.weights.reading import load_weights, read_checkpoint
 
 PATHS = [
     "accelerate/state",
@@ -237,8 +239,6 @@ def test_an_output_is_checked_against_its_record(tmp_path, name):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("read", [load_weights, open_weights])
 def test_our_sharded_checkpoints_give_whole_tensors(tmp_path, read):
-    from torch.distributed.checkpoint import save
-
-    save(expected("dcp"), checkpoint_id=tmp_path / "parts", no_dist=True)
-    commit_epoch(tmp_path, 1, {f".distcp/{part.name}": part.read_bytes() for part in (tmp_path / "parts").iterdir()})
-    assert_same(read(tmp_path / "epoch_1"), expected("dcp"))
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
+    trainhooks.ShardedProcessor().save_checkpoints(trainhooks.TrainingState(model), tmp_path / "epoch_1")
+    assert_same(read(tmp_path / "epoch_1"), model.state_dict())

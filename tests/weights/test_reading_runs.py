@@ -9,7 +9,6 @@ import trainhooks as th
 from tests.cli.commands import drifting_run, tied_model
 from tests.training import Job, Net, StopAt, assert_same, contents, flip_bit
 from trainhooks.weights import load_checkpoint_and_apply_kernels
-from trainhooks.weights.reading import open_weights
 
 FILES = {
     th.CheckpointProcessor: (".pth", "_trainer_state.pth"),
@@ -47,7 +46,6 @@ def test_every_way_of_naming_a_checkpoint_gives_its_weights(trained, processor):
     for path in [folder, folder / "output", *(folder / "output").glob("*model.*"), th.list_checkpoints(folder)[-1]]:
         assert_same(weights := th.load_weights(path), second)
         assert list(weights) == list(second)
-        assert_same(dict(open_weights(path)), second)
     Net().load_state_dict(th.load_weights(folder))
 
 

@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
     if options.json:
         console.print_json([asdict(row) for row in rows])
     elif rows:
-        _show(rows, metric_keys(catalogue.checkpoints), options.all_metrics)
+        _show(rows, metric_keys(catalogue.records), options.all_metrics)
     else:
         _show_nothing(folder)
     if bare := catalogue.bare_pairs():

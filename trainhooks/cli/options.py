@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import os
+import pkgutil
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -25,11 +28,26 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--exclude", action="append", metavar="GLOB", help="not the names that match; may be repeated")
     add("--key", action="append", help="the key of the weights in a file with several; repeat to go deeper")
     add("--trusted", action="store_true", help="unpickle a file in full, which runs code that it names")
+    add("--processor", type=_processor, metavar="MODULE.CLASS", help="your own processor, for the files that it wrote")
 
 
 def add_ranking_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--metric", metavar="KEY", help="the metric that says which is best (default: the run's own)")
     parser.add_argument("--rule", choices=("min", "max"), help="whether less or more is better (default: the run's)")
+
+
+def _processor(name: str) -> object:
+    """Import a processor class and make one, or import a processor that is made already."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = pkgutil.resolve_name(name)
+        return found() if isinstance(found, type) else found
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(
+            f"cannot make a processor from {name!r} ({error}). Name a class that needs no arguments, or an instance, "
+            "in a module that is installed or in the working folder"
+        ) from error
 
 
 def positive(text: str) -> int:

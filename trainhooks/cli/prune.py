@@ -9,6 +9,7 @@ from dataclasses import asdict
 from trainhooks import tools
 from trainhooks.cli import console
 from trainhooks.cli.options import add_ranking_options, call
+from trainhooks.folder.retention import UNKNOWN_POLICY
 from trainhooks.wording import plural, size_text
 
 
@@ -66,5 +67,7 @@ def _show(rows: Sequence[tools.Decision], *, done: bool) -> None:
         console.say(f"Removed {amount}." if done else f"This is a dry run. --yes removes {amount}.")
     elif any("no limit" in row.kept_for for row in rows):
         console.say("Nothing to remove: the run set no limit. Set one with --keep-last.")
+    elif any(reason.startswith(UNKNOWN_POLICY) for row in rows for reason in row.kept_for):
+        console.say("Nothing to remove: only the job can run its retention policy. --keep-last takes its place.")
     else:
         console.say("Nothing to remove.")

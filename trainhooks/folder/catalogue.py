@@ -6,7 +6,6 @@ import errno
 import functools
 import logging
 import os
-import re
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError, StorageError
 from trainhooks.formats import manifest as manifests
-from trainhooks.formats.manifest import MANIFEST_SUFFIX, Manifest, Progress
+from trainhooks.formats.manifest import MANIFEST_SUFFIX, Manifest, Progress, StoredFile
 
 log = logging.getLogger(__name__)
 
@@ -22,55 +21,73 @@ TRAINER_STATE_MARK = "_trainer_state."
 # A checkpoint that is saved again under its name is first committed under the name plus this.
 SPARE_SUFFIX = ".replacement"
 CLAIM_SUFFIX = ".trainhooks-claim"
-# What may follow the name that a run chose: a number if that name was taken, and the spare's suffix.
-NAME_VARIANT = re.compile(rf"(-\d+)?({re.escape(SPARE_SUFFIX)})?")
-_RUN_NAME = re.compile(rf"/(epoch|iter)_\d+{NAME_VARIANT.pattern}\Z")
 _SCANS = 10
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A committed checkpoint. ``path`` is the prefix that its files share."""
+    """A committed checkpoint, as hooks, retention policies and ``list_checkpoints`` see it. It works as a path."""
 
     path: str
-    _manifest: Manifest = field(hash=False)
+    """The prefix that its files share."""
+    progress: Progress
+    """The epochs, steps and batches that were completed."""
+    metrics: Mapping[str, float] = field(hash=False)
+    """The metrics of the step or the epoch that it was saved after."""
+    reasons: tuple[str, ...]
+    """Why it was saved, such as ``"every_steps"``, ``"best"`` or ``"preemption"``."""
+    created: float
+    """Seconds since 1970."""
+    size: int
+    """Bytes in its files."""
+    is_finite: bool
+    """Whether the model holds no NaN, and no infinity outside its buffers."""
+    is_epoch_end: bool
+    """Whether it was saved at the end of an epoch."""
+    is_pinned: bool
+    """Whether it is kept whatever the retention rules say."""
 
     @property
     def name(self) -> str:
+        """The last part of ``path``, such as ``epoch_3``."""
         return storage.basename(self.path)
-
-    @property
-    def progress(self) -> Progress:
-        return self._manifest.progress
-
-    @property
-    def metrics(self) -> Mapping[str, float]:
-        return self._manifest.metrics
-
-    @property
-    def reasons(self) -> tuple[str, ...]:
-        """Why it was saved."""
-        return self._manifest.reasons
-
-    @property
-    def created(self) -> float:
-        """Seconds since 1970."""
-        return self._manifest.created_ns / 1e9
-
-    @property
-    def size(self) -> int:
-        """Bytes in the model and trainer-state files."""
-        return sum(file.digest.size for file in self._manifest.files)
-
-    @functools.cached_property
-    def _is_named_by_a_run(self) -> bool:
-        return bool(self.reasons) and _RUN_NAME.search(self.path) is not None
 
     def __fspath__(self) -> str:
         return self.path
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r}, {self.progress})"
+
+
+@dataclass(frozen=True)
+class Record:
+    """A checkpoint as the library handles it: where it lies, and all that its manifest says."""
+
+    path: str
+    manifest: Manifest
+
+    @functools.cached_property
+    def name(self) -> str:
+        return storage.basename(self.path)
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        """What users are shown."""
+        manifest = self.manifest
+        return Checkpoint(
+            self.path,
+            manifest.progress,
+            dict(manifest.metrics),
+            manifest.reasons,
+            created=manifest.created_ns / 1e9,
+            size=sum(file.digest.size for file in manifest.files),
+            is_finite=manifest.finite,
+            is_epoch_end=manifest.epoch_end,
+            is_pinned=manifest.pinned,
+        )
+
+    def files(self, *roles: str) -> list[StoredFile]:
+        return [file for file in self.manifest.files if file.role in roles]
 
 
 @dataclass(frozen=True)
@@ -84,13 +101,13 @@ class Catalogue:
     """A folder's checkpoints, oldest first; those whose manifest is damaged; and all its entries."""
 
     directory: str
-    checkpoints: list[Checkpoint]
+    records: list[Record]
     damaged: list[Damaged]
     entries: list[str]
 
     def bare_pairs(self) -> list[str]:
         """The names of pairs that have no manifest: another tool's, or copies."""
-        known = {storage.basename(item.path) for items in (self.checkpoints, self.damaged) for item in items}
+        known = {storage.basename(item.path) for items in (self.records, self.damaged) for item in items}
         bare = _pair_names(self.entries) - known - set(claimed_names(self.entries))
         entries = [entry for entry in self.entries if entry.rpartition(TRAINER_STATE_MARK)[0] in bare]
         # Some stores go on listing the folders of a sharded checkpoint after its files are gone.
@@ -104,15 +121,15 @@ def list_checkpoints(directory: str | os.PathLike[str]) -> list[Checkpoint]:
     catalogue = scan(storage.resolve(directory))
     for damaged in catalogue.damaged:
         log.warning("Not listed: %s", damaged.problem)
-    return catalogue.checkpoints
+    return [record.checkpoint for record in catalogue.records]
 
 
-def age_order(checkpoint: Checkpoint) -> tuple[int, int, int, int, str]:
-    progress = checkpoint.progress
-    return progress.step, progress.epoch, progress.batch, checkpoint._manifest.created_ns, checkpoint.path
+def age_order(record: Record) -> tuple[int, int, int, int, str]:
+    progress = record.manifest.progress
+    return progress.step, progress.epoch, progress.batch, record.manifest.created_ns, record.path
 
 
-def read_checkpoint(prefix: str, *, paired: bool = False) -> Checkpoint | None:
+def read_record(prefix: str, *, paired: bool = False) -> Record | None:
     """The checkpoint at ``prefix``, or None if the JSON file there is someone else's.
 
     ``paired`` says that a trainer-state file lies beside it, which gives away a manifest damaged past recognition.
@@ -121,7 +138,7 @@ def read_checkpoint(prefix: str, *, paired: bool = False) -> Checkpoint | None:
     data = storage.read_bytes(path, manifests.MAX_BYTES + 1)
     if not manifests.looks_like_manifest(data) and (not paired or isinstance(manifests.parse_json(data), (dict, list))):
         return None
-    return Checkpoint(prefix, manifests.decode(data, path))
+    return Record(prefix, manifests.decode(data, path))
 
 
 def scan(directory: str) -> Catalogue:
@@ -150,10 +167,10 @@ def _scan_once(directory: str) -> tuple[Catalogue, bool]:
     entries = storage.names(directory)
     pairs = _pair_names(entries)
 
-    def read(name: str) -> Checkpoint | Damaged | MissingFileError | None:
+    def read(name: str) -> Record | Damaged | MissingFileError | None:
         prefix = storage.join(directory, name)
         try:
-            return read_checkpoint(prefix, paired=name in pairs)
+            return read_record(prefix, paired=name in pairs)
         except DamageError as error:
             return Damaged(prefix, str(error))
         except MissingFileError as error:
@@ -173,9 +190,9 @@ def _scan_once(directory: str) -> tuple[Catalogue, bool]:
     else:
         with ThreadPoolExecutor(16) as pool:
             found = list(pool.map(read, names))
-    checkpoints = sorted((item for item in found if isinstance(item, Checkpoint)), key=age_order)
+    records = sorted((item for item in found if isinstance(item, Record)), key=age_order)
     damaged = [item for item in found if isinstance(item, Damaged)]
-    return Catalogue(directory, checkpoints, damaged, entries), not any(
+    return Catalogue(directory, records, damaged, entries), not any(
         isinstance(item, MissingFileError) for item in found
     )
 

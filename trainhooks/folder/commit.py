@@ -19,10 +19,10 @@ from trainhooks.folder.catalogue import (
     CLAIM_SUFFIX,
     SPARE_SUFFIX,
     TRAINER_STATE_MARK,
-    Checkpoint,
+    Record,
     claimed_names,
     is_checkpoint_name,
-    read_checkpoint,
+    read_record,
 )
 from trainhooks.folder.verify import verify
 from trainhooks.formats import manifest as manifests
@@ -38,7 +38,7 @@ class NameTakenError(UsageError):
     """Files that are not ours to replace have the names that a checkpoint needs."""
 
 
-def commit(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest]) -> Checkpoint:
+def commit(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest]) -> Record:
     """Have ``write_files`` write these files at the prefix that it is given, and make them the checkpoint."""
     storage.make_folder(storage.parent(prefix))
     try:
@@ -53,7 +53,7 @@ def commit(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Ma
     return _take_name(_create(prefix + SPARE_SUFFIX, suffixes, write_files), old, prefix)
 
 
-def settle(prefix: str) -> Checkpoint | None:
+def settle(prefix: str) -> Record | None:
     """Finish or undo whatever was interrupted under this name, and return the checkpoint that then has it."""
     _settle_claim(prefix)
     _settle_claim(prefix + SPARE_SUFFIX)
@@ -61,26 +61,32 @@ def settle(prefix: str) -> Checkpoint | None:
     return _existing(prefix)
 
 
-def remove(checkpoint: Checkpoint) -> None:
-    suffixes = _suffixes(checkpoint)
-    _claim(checkpoint.path, suffixes)
-    _discard(checkpoint.path, suffixes)
+def remove(record: Record) -> None:
+    suffixes = _suffixes(record)
+    _claim(record.path, suffixes)
+    _discard(record.path, suffixes)
 
 
-def set_aside(prefix: str, checkpoint: Checkpoint | None) -> str:
+def set_aside(prefix: str, record: Record | None) -> str:
     """Move a damaged checkpoint to a folder of its own, which is returned. Without a manifest, pass None."""
+    suffixes = _suffixes(record) if record else _pair_suffixes(prefix)
+    place = copy_aside(prefix, (*suffixes, MANIFEST_SUFFIX))
+    _claim(prefix, suffixes)
+    _discard(prefix, suffixes)
+    return place
+
+
+def copy_aside(prefix: str, suffixes: Sequence[str]) -> str:
+    """Link those of the files that exist into a new folder under ``damaged/``, durably, and return that folder."""
     directory, name = storage.parent(prefix), storage.basename(prefix)
-    suffixes = _suffixes(checkpoint) if checkpoint else _pair_suffixes(prefix)
     target = storage.join(directory, DAMAGED_FOLDER, f"{name}-{time.time_ns()}", name)
-    present = [suffix for suffix in (*suffixes, MANIFEST_SUFFIX) if storage.kind(prefix + suffix) == "file"]
+    present = [suffix for suffix in suffixes if storage.kind(prefix + suffix) == "file"]
     for folder in _folders(target, present):
         storage.make_folder(folder)
     for suffix in present:
         storage.link(prefix + suffix, target + suffix)
     for folder in _folders(target, present):
         storage.sync(folder)
-    _claim(prefix, suffixes)
-    _discard(prefix, suffixes)
     return storage.parent(target)
 
 
@@ -122,7 +128,7 @@ def _clear_temporaries_below(folder: str, depth: int) -> None:
             _clear_temporaries_below(storage.join(folder, name), depth - 1)
 
 
-def _create(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest]) -> Checkpoint:
+def _create(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest]) -> Record:
     try:
         _claim(prefix, suffixes)
         for folder in _folders(prefix, suffixes)[1:]:
@@ -141,21 +147,21 @@ def _create(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], M
     # A claim left beside a manifest is harmless, and the next start drops it.
     with contextlib.suppress(StorageError):
         storage.remove(_claim_path(prefix))
-    return Checkpoint(prefix, manifest)
+    return Record(prefix, manifest)
 
 
-def _take_name(spare: Checkpoint, old: Checkpoint | None, prefix: str) -> Checkpoint:
+def _take_name(spare: Record, old: Record | None, prefix: str) -> Record:
     def link_files(target: str) -> Manifest:
         for suffix in _suffixes(spare):
             storage.link(spare.path + suffix, target + suffix)
-        return spare._manifest
+        return spare.manifest
 
     if old is not None:
         remove(old)
-    checkpoint = _create(prefix, _suffixes(spare), link_files)
+    record = _create(prefix, _suffixes(spare), link_files)
     with _if_possible(f"remove {spare.name}"):
         remove(spare)
-    return checkpoint
+    return record
 
 
 def _finish_replacing(prefix: str) -> None:
@@ -220,14 +226,14 @@ def _claimed_suffixes(claim: bytes) -> list[str]:
     return suffixes if isinstance(suffixes, list) and all(map(manifests.is_safe_suffix, suffixes)) else []
 
 
-def _existing(prefix: str) -> Checkpoint | None:
+def _existing(prefix: str) -> Record | None:
     try:
-        return read_checkpoint(prefix)
+        return read_record(prefix)
     except MissingFileError:
         return None
 
 
-def _refuse_foreign_files(prefix: str, suffixes: Sequence[str], old: Checkpoint | None) -> None:
+def _refuse_foreign_files(prefix: str, suffixes: Sequence[str], old: Record | None) -> None:
     ours = _entries((*_suffixes(old), MANIFEST_SUFFIX)) if old else set()
     for suffix in sorted(_entries((*suffixes, MANIFEST_SUFFIX)) - ours):
         # Stores without folder removal leave our own folders behind, empty.
@@ -251,8 +257,8 @@ def _pair_suffixes(prefix: str) -> list[str]:
     return found
 
 
-def _suffixes(checkpoint: Checkpoint) -> list[str]:
-    return [file.suffix for file in checkpoint._manifest.files]
+def _suffixes(record: Record) -> list[str]:
+    return [file.suffix for file in record.manifest.files]
 
 
 def _entries(suffixes: Iterable[str]) -> set[str]:

@@ -13,10 +13,11 @@ import xxhash
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError, UsageError
-from trainhooks.folder.catalogue import Checkpoint
-from trainhooks.folder.retention import ranked
+from trainhooks.folder.catalogue import Record
+from trainhooks.folder.commit import copy_aside
+from trainhooks.folder.retention import best_records
 from trainhooks.folder.verify import check
-from trainhooks.formats.manifest import MAX_BYTES, Ranking, Retention, StoredFile, json_metrics, parse_json
+from trainhooks.formats.manifest import MAX_BYTES, MODEL, Ranking, Retention, StoredFile, json_metrics, parse_json
 from trainhooks.storage.local import is_symlink
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ RESULT_NAME = "eval_result.json"
 
 
 @dataclass(frozen=True)
-class _Record:
+class _Contents:
     """The files that are ours, the checkpoint that they came from, and the weights' digest once all is in place."""
 
     files: tuple[str, ...] = ()
@@ -34,10 +35,19 @@ class _Record:
     created_ns: int | None = None
     weights: str | None = None
     digest: storage.Digest | None = None
+    reader: str | None = None
 
 
-# That it is there at all shows that the folder is ours.
-_DAMAGED = _Record(created_ns=-1)
+@dataclass(frozen=True)
+class OutputWeights:
+    """The name of an output's weights file, and the processor that gave it a format of its own, if one did."""
+
+    name: str
+    reader: str | None
+
+
+# A record that cannot be read still shows that the folder is ours.
+_DAMAGED = _Contents(created_ns=-1)
 
 
 def output_names(rules: Retention) -> dict[str, Ranking | None]:
@@ -53,10 +63,10 @@ def output_names(rules: Retention) -> dict[str, Ranking | None]:
     return names
 
 
-def output_sources(checkpoints: Sequence[Checkpoint], rules: Retention) -> dict[str, Checkpoint]:
+def output_sources(records: Sequence[Record], rules: Retention) -> dict[str, Record]:
     """The checkpoint that each output folder should hold, for those that have one."""
     choices = {
-        name: checkpoints[-1:] if ranking is None else ranked(checkpoints, ranking)
+        name: records[-1:] if ranking is None else best_records(records, ranking)
         for name, ranking in output_names(rules).items()
     }
     return {name: found[0] for name, found in choices.items() if found}
@@ -67,19 +77,37 @@ def weights_name(model_suffix: str) -> str:
     return "pytorch_model.bin" if model_suffix == ".pth" else f"model{model_suffix}"
 
 
-def linkable_weights(checkpoint: Checkpoint) -> StoredFile | None:
+def linkable_weights(record: Record) -> StoredFile | None:
     """The checkpoint's model file, if that one file holds the complete weights."""
-    files = [file for file in checkpoint._manifest.files if file.role == "model"]
-    return files[0] if len(files) == 1 and not checkpoint._manifest.skipped else None
+    files = record.files(MODEL)
+    return files[0] if len(files) == 1 and not record.manifest.skipped else None
 
 
 def refuse_foreign_files(folder: str, names: Collection[str]) -> None:
-    record = _read(folder)
-    if record is not _DAMAGED and (foreign := sorted(_present(folder, {*names, RESULT_NAME}) - set(record.files))):
+    held = _read(folder)
+    if held is not _DAMAGED and (foreign := sorted(_present(folder, {*names, RESULT_NAME}) - set(held.files))):
         raise UsageError(
             f"{folder} holds {', '.join(foreign)}, which trainhooks did not write and will not replace. "
             "Move that away, or use another run folder."
         )
+
+
+def reclaim(folder: str, names: Collection[str], sources: Sequence[Record]) -> None:
+    """Write a lost record again, as after a copy that left out hidden files, if a file shows whose the folder is.
+
+    ``sources`` are the checkpoints that were saved while the run had an output of this name.
+    """
+    present = _present(folder, {RECORD_NAME, RESULT_NAME, *names})
+    if RECORD_NAME in present or not present or not sources:
+        return
+    if RESULT_NAME in present:
+        is_ours = storage.read_bytes(storage.join(folder, RESULT_NAME), MAX_BYTES) in map(_result, sources)
+    else:
+        # The first publication was interrupted, and the weights come first.
+        digests = {file.digest for record in sources for file in record.files(MODEL)}
+        is_ours = any(storage.digest_at(storage.join(folder, name)) in digests for name in present)
+    if is_ours:
+        _write(folder, _Contents(tuple(sorted(present))))
 
 
 def clear_temporaries(folder: str) -> None:
@@ -91,21 +119,21 @@ def clear_temporaries(folder: str) -> None:
 
 def publish(
     folder: str,
-    checkpoint: Checkpoint,
+    record: Record,
     extras: Mapping[str, bytes],
     weights: str,
-    place_weights: Callable[[str], storage.Digest] | None,
+    place_weights: Callable[[str], storage.Digest | None] | None,
+    reader: str | None = None,
 ) -> None:
-    """Bring ``folder`` up to date with ``checkpoint``, file by whole file.
+    """Bring ``folder`` up to date with this checkpoint, file by whole file.
 
     ``place_weights`` puts the complete weights at the path that it is given. Without it the folder gets none,
-    unless it already has this checkpoint's.
+    unless it already has this checkpoint's. ``reader`` names the processor that gave them a format of its own.
     """
     old, present = _read(folder), _present(folder, {*extras, RESULT_NAME, weights})
-    current = _is_of(old, checkpoint, weights)
-    digest = old.digest if current and weights in present else None
-    result = json.dumps(json_metrics(checkpoint.metrics), indent=2).encode() + b"\n"
-    contents = {**extras, RESULT_NAME: result}
+    current = _is_of(old, record, weights)
+    digest, reader = (old.digest, old.reader) if current and old.digest and weights in present else (None, reader)
+    contents = {**extras, RESULT_NAME: _result(record)}
     changed = {
         name: data
         for name, data in contents.items()
@@ -119,7 +147,7 @@ def publish(
         log.warning("%s is damaged, so its folder is filled again.", storage.join(folder, RECORD_NAME))
     storage.make_folder(folder)
     # The record claims the files before they appear, and vouches for no weights while they change.
-    _write(folder, _Record(tuple(sorted({*old.files, *files}))))
+    _write(folder, _Contents(tuple(sorted({*old.files, *files}))))
     storage.sync(folder)
     weights_path = storage.join(folder, weights)
     if digest is None and place_weights is not None:
@@ -134,13 +162,13 @@ def publish(
             storage.remove(storage.join(folder, name))
     storage.sync(folder)
     # This needs no sync: if a power cut takes it, the next start does the work again.
-    _write(folder, _Record(files, checkpoint.name, checkpoint._manifest.created_ns, weights, digest))
+    _write(folder, _Contents(files, record.name, record.manifest.created_ns, weights, digest, reader))
 
 
-def has_weights(folder: str, checkpoint: Checkpoint, weights: str) -> bool:
+def has_weights(folder: str, record: Record, weights: str) -> bool:
     """Whether the folder already holds this checkpoint's complete weights."""
-    record = _read(folder)
-    return _is_of(record, checkpoint, weights) and record.digest is not None and weights in storage.names(folder)
+    held = _read(folder)
+    return _is_of(held, record, weights) and held.digest is not None and weights in storage.names(folder)
 
 
 def output_source(folder: str) -> str | None:
@@ -148,23 +176,42 @@ def output_source(folder: str) -> str | None:
     return _read(folder).checkpoint
 
 
-def verify_output(folder: str) -> bool:
-    """Check an output folder's weights against our record. False if there is no record of any."""
-    record = _read(folder)
-    if record.weights is None or record.digest is None:
-        return False
-    path = storage.join(folder, record.weights)
+def is_output_weights(path: str) -> bool:
+    """Whether this is the weights file of an output folder."""
+    folder, name = storage.parent(path), storage.basename(path)
+    may_be = name.startswith(("model.", "model_", "pytorch_model.")) and storage.kind(folder) == "folder"
+    return may_be and _read(folder).weights == name
+
+
+def verify_output(folder: str) -> OutputWeights | None:
+    """Check an output folder's weights against our record. None if there is no record of any."""
+    held = _read(folder)
+    if held.weights is None or held.digest is None:
+        return None
+    path = storage.join(folder, held.weights)
     try:
         with storage.open_file(path) as file:
-            check(file, path, record.digest)
+            check(file, path, held.digest)
     except (DamageError, MissingFileError) as error:
         # A live job may have replaced or removed the weights since the record was read.
-        if _read(folder) != record:
-            return False
+        if _read(folder) != held:
+            return None
         if isinstance(error, DamageError):
             raise DamageError(f"{error} Delete it and run the job again, or load a checkpoint itself.") from error
         raise
-    return True
+    return OutputWeights(held.weights, held.reader)
+
+
+def set_weights_aside(folder: str) -> str:
+    """Move an output's weights under ``damaged/``, so that the next ``publish`` puts new ones there. Returns where."""
+    suffix = f"/{_read(folder).weights}"
+    place = copy_aside(folder, [suffix])
+    storage.remove(folder + suffix)
+    return place
+
+
+def _result(record: Record) -> bytes:
+    return json.dumps(json_metrics(record.manifest.metrics), indent=2).encode() + b"\n"
 
 
 def _present(folder: str, names: Collection[str]) -> set[str]:
@@ -172,10 +219,10 @@ def _present(folder: str, names: Collection[str]) -> set[str]:
     return {name for name in names if name in entries or ("/" in name and storage.kind(storage.join(folder, name)))}
 
 
-def _is_of(record: _Record, checkpoint: Checkpoint, weights: str) -> bool:
+def _is_of(held: _Contents, record: Record, weights: str) -> bool:
     # The time tells apart two checkpoints that had the same name.
-    wanted = checkpoint.name, checkpoint._manifest.created_ns, weights
-    return (record.checkpoint, record.created_ns, record.weights) == wanted
+    wanted = record.name, record.manifest.created_ns, weights
+    return (held.checkpoint, held.created_ns, held.weights) == wanted
 
 
 def _stays_inside(folder: str, name: str) -> bool:
@@ -184,8 +231,8 @@ def _stays_inside(folder: str, name: str) -> bool:
     return not any(is_symlink(storage.join(folder, *parts[: count + 1])) for count in range(len(parts)))
 
 
-def _write(folder: str, record: _Record) -> None:
-    fields = asdict(record)
+def _write(folder: str, held: _Contents) -> None:
+    fields = asdict(held)
     text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=2)
     storage.write_bytes(storage.join(folder, RECORD_NAME), text.encode() + b"\n")
 
@@ -194,19 +241,19 @@ def _checksum(fields: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
 
 
-def _read(folder: str) -> _Record:
+def _read(folder: str) -> _Contents:
     """The folder's record. One that is missing or damaged lists no files and vouches for no weights."""
     try:
         fields = parse_json(storage.read_bytes(storage.join(folder, RECORD_NAME), MAX_BYTES))
     except MissingFileError:
-        return _Record()
+        return _Contents()
     if not isinstance(fields, dict) or fields.pop("checksum", None) != _checksum(fields):
         return _DAMAGED
     try:
         digest = storage.Digest(**fields["digest"]) if fields["digest"] else None
-        record = _Record(tuple(fields["files"]), fields["checkpoint"], fields["created_ns"], fields["weights"], digest)
+        held = _Contents(**{**fields, "files": tuple(fields["files"]), "digest": digest})
     except (KeyError, TypeError):
         return _DAMAGED
-    names = [part for name in record.files for part in (name.split("/") if isinstance(name, str) else [name])]
-    names += [name for name in (record.checkpoint, record.weights) if name is not None]
-    return record if all(storage.is_plain_name(name) for name in names) else _DAMAGED
+    names = [part for name in held.files for part in (name.split("/") if isinstance(name, str) else [name])]
+    names += [name for name in (held.checkpoint, held.weights, held.reader) if name is not None]
+    return held if all(storage.is_plain_name(name) for name in names) else _DAMAGED

@@ -1,63 +1,113 @@
-"""Which checkpoints to keep, as pure functions of their records."""
+"""Which checkpoints to keep. Each rule is a function from a run's checkpoints, oldest first, to those that stay."""
 
 from __future__ import annotations
 
-import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import partial
 
-from trainhooks.folder.catalogue import Checkpoint
+from trainhooks.errors import UsageError
+from trainhooks.folder.catalogue import Checkpoint, Record
+from trainhooks.folder.ownership import made_by_the_run
 from trainhooks.formats.manifest import Ranking, Retention
+
+Policy = Callable[[Sequence[Checkpoint]], Iterable[Checkpoint]]
 
 # Saves made only for these reasons have served their purpose once something supersedes them.
 BEST = "best"
 PREEMPTION = "preemption"
+UNKNOWN_POLICY = "left to the policy"
+
+
+def last(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
+    """The newest ``count``. A step that was saved twice counts once, by its later checkpoint."""
+    return _distinct(reversed(checkpoints), count)[::-1]
 
 
 def ranked(checkpoints: Sequence[Checkpoint], ranking: Ranking) -> list[Checkpoint]:
-    """The best of ``checkpoints``, which are oldest first. NaN never ranks, and the earlier wins a tie."""
-    key, pick = ranking.metric_key, heapq.nsmallest if ranking.rule == "min" else heapq.nlargest
-    scores = [item._manifest.metrics.get(key, math.nan) for item in checkpoints]
-    scored = [index for index, score in enumerate(scores) if not math.isnan(score)]
-    return [checkpoints[index] for index in pick(ranking.keep, scored, key=scores.__getitem__)]
+    """The best first. NaN never ranks, the earlier wins a tie, and a step that was saved twice counts once."""
+    key = ranking.metric_key
+    scored = [item for item in checkpoints if not math.isnan(item.metrics.get(key, math.nan))]
+    return _distinct(sorted(scored, key=lambda item: item.metrics[key], reverse=ranking.rule == "max"), ranking.keep)
 
 
-def reasons_to_keep(checkpoints: Sequence[Checkpoint], rules: Retention) -> dict[str, list[str]]:
+def best_records(records: Sequence[Record], ranking: Ranking) -> list[Record]:
+    by_path = {record.path: record for record in records}
+    return [by_path[item.path] for item in ranked([record.checkpoint for record in records], ranking)]
+
+
+def reasons_to_keep(records: Sequence[Record], rules: Retention, policy: Policy | None = None) -> dict[str, list[str]]:
     """For the path of each checkpoint, oldest first, why it stays. No reason means that it goes."""
-    reasons: dict[str, list[str]] = {item.path: [] for item in checkpoints}
-    for reason, items in _kept(checkpoints, rules):
-        for item in items:
+    own = tuple(record.checkpoint for record in made_by_the_run(records))
+    reasons = {record.path: ["not made by the run"] for record in records}
+    reasons.update((item.path, []) for item in own)
+    for reason, rule in _rules(rules, policy) if own else ():
+        for item in rule(own):
             reasons[item.path].append(reason)
     return reasons
 
 
-def surplus(checkpoints: Sequence[Checkpoint], rules: Retention) -> list[Checkpoint]:
-    if rules.periodic and rules.keep_last is None:
+def surplus(records: Sequence[Record], rules: Retention, policy: Policy | None) -> list[Record]:
+    if rules.periodic and rules.keep_last is None and policy is None:
         return []
-    kept = {item.path for _, items in _kept(checkpoints, rules) for item in items}
-    return [item for item in checkpoints if item.path not in kept]
+    reasons = reasons_to_keep(records, rules, policy)
+    return [record for record in records if not reasons[record.path]]
 
 
-def _kept(checkpoints: Sequence[Checkpoint], rules: Retention) -> Iterator[tuple[str, Sequence[Checkpoint]]]:
-    """Each reason, with the checkpoints that it keeps. This runs after every save, over thousands of them."""
-    # A copy or a hand-made save that a user has put among a run's checkpoints is theirs, and takes no slot.
-    by_run = [item for item in checkpoints if item._is_named_by_a_run]
-    if 0 < len(by_run) < len(checkpoints):
-        yield "not named by the run", [item for item in checkpoints if not item._is_named_by_a_run]
-        checkpoints = by_run
-    yield "newest", checkpoints[-1:]
-    if checkpoints and not checkpoints[-1]._manifest.finite:
-        yield "newest finite", [item for item in checkpoints if item._manifest.finite][-1:]
+def _rules(rules: Retention, policy: Policy | None) -> Iterator[tuple[str, Policy]]:
+    yield "newest", partial(last, count=1)
+    yield "newest finite", _newest_finite
     for ranking in rules.best:
-        for place, item in enumerate(ranked(checkpoints, ranking), 1):
-            yield f"best {ranking.metric_key}" + (f" #{place}" if ranking.keep > 1 else ""), [item]
-    yield "kept for good", [item for item in checkpoints if item._manifest.pinned]
+        for place in range(ranking.keep):
+            number = f" #{place + 1}" if ranking.keep > 1 else ""
+            yield f"best {ranking.metric_key}{number}", partial(_at_place, ranking=ranking, place=place)
+    yield "kept for good", partial(filter, lambda item: item.is_pinned)
     if every := rules.keep_every_epochs:
-        ends = [item for item in checkpoints if item._manifest.epoch_end and item.progress.epoch % every == 0]
-        yield f"every {every} epochs", ends
+        yield (
+            f"every {every} epochs",
+            partial(filter, lambda item: item.is_epoch_end and not item.progress.epoch % every),
+        )
     if rules.keep_last is not None:
-        yield f"last {rules.keep_last}", checkpoints[-rules.keep_last :]
-    elif rules.periodic:
-        yield "no limit", checkpoints
-    else:
-        yield "no limit", [item for item in checkpoints if not item.reasons or set(item.reasons) - {BEST, PREEMPTION}]
+        yield f"last {rules.keep_last}", partial(last, count=rules.keep_last)
+    if policy is not None:
+        yield "the retention policy", partial(_checked, policy)
+    elif rules.policy is not None:
+        # The manifest has only the function's name, so nothing here can tell what it would let go.
+        yield f"{UNKNOWN_POLICY} {rules.policy}", list
+    elif rules.keep_last is None:
+        yield "no limit", partial(filter, lambda item: rules.periodic or set(item.reasons) - {BEST, PREEMPTION})
+
+
+def _newest_finite(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    return [] if checkpoints[-1].is_finite else [item for item in checkpoints if item.is_finite][-1:]
+
+
+def _at_place(checkpoints: Sequence[Checkpoint], ranking: Ranking, place: int) -> list[Checkpoint]:
+    return ranked(checkpoints, ranking)[place : place + 1]
+
+
+def _checked(policy: Policy, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """A policy that returns the wrong thing must not be taken for one that keeps nothing."""
+    result = policy(list(checkpoints))
+    kept = list(result) if isinstance(result, Iterable) and not isinstance(result, str) else [result]
+    paths = {item.path for item in checkpoints}
+    if not isinstance(result, Iterable) or not all(
+        isinstance(item, Checkpoint) and item.path in paths for item in kept
+    ):
+        raise UsageError(
+            f"The retention policy must return a list of the checkpoints that it was given, and returned {kept[:3]!r}. "
+            "Nothing was removed."
+        )
+    return kept
+
+
+def _distinct(checkpoints: Iterable[Checkpoint], count: int) -> list[Checkpoint]:
+    found: dict[Hashable, Checkpoint] = {}
+    for item in checkpoints:
+        if len(found) == count:
+            break
+        # The save at an epoch's last step and the one at its end hold the same step. Counters that no run set say
+        # nothing, so a save by hand is told apart by its time.
+        epoch = item.progress.epoch - 1 if item.is_epoch_end else item.progress.epoch
+        found.setdefault((item.progress.step, epoch) if item.reasons else item.created, item)
+    return list(found.values())

@@ -15,15 +15,18 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from trainhooks import storage
 from trainhooks.compat.torch_dcp import StorageInfo
 from trainhooks.errors import DamageError, FormatError, MismatchError, MissingFileError
-from trainhooks.formats import pickle_sizes, torch_file
+from trainhooks.formats import pickle_sizes, plain, torch_file
 from trainhooks.formats.inside import name_inside
 from trainhooks.formats.window import size_of, window
 
 METADATA = ".metadata"
 MAX_METADATA_BYTES = 1 << 30
 
-OpenPart = Callable[[str], BinaryIO]
-"""Gives the open file for a part's name, such as `__0_0.distcp`. It may be asked again, and closes its own files."""
+OpenPart = Callable[[str], Any]
+"""Gives the open file for a part's name, such as `__0_0.distcp`. It may be asked again, and closes its own files.
+
+For a part that a processor wrote in a format of its own, it gives the part's chunks by key instead.
+"""
 
 
 def part_opener(folder: str, stack: contextlib.ExitStack) -> OpenPart:
@@ -185,6 +188,22 @@ def meta_tensor(metadata: meta.Metadata, key: str) -> torch.Tensor | None:
     return torch.empty(item.size, dtype=item.properties.dtype, device="meta")
 
 
+def outline(metadata: meta.Metadata, value_of: Callable[[str], Any]) -> tuple[dict[Any, Any], Callable[[Any], Any]]:
+    """The nested state with a meta tensor for each tensor, and a function that reads any part of it in full."""
+    keys: dict[int, str] = {}
+
+    def outline_of(key: str) -> Any:
+        if (tensor := meta_tensor(metadata, key)) is None:
+            return value_of(key)
+        keys[id(tensor)] = key
+        return tensor
+
+    def fetch(part: Any) -> Any:
+        return plain.map_tensors(part, lambda tensor: value_of(keys[id(tensor)]) if tensor.is_meta else tensor)
+
+    return nest(metadata, outline_of), fetch
+
+
 def check_crcs(metadata: meta.Metadata, open_part: OpenPart) -> bool:
     """Check every chunk as `torch_file.check_crcs` does a file."""
     checked = True
@@ -201,8 +220,10 @@ def _read_item(
     place = metadata.storage_data.get(index)
     if place is None:
         raise DamageError(f"{METADATA} does not say where {index.fqn!r} is stored. Copy the checkpoint again.")
-    name = f"{index.fqn!r} in {place.relative_path}"
-    with window(open_part(place.relative_path), name, place.offset, place.length) as view:
+    name, part = f"{index.fqn!r} in {place.relative_path}", open_part(place.relative_path)
+    if isinstance(part, Mapping):
+        return part[index.fqn]
+    with window(part, name, place.offset, place.length) as view:
         return torch_file.read(view, name, foreign=foreign, trusted=trusted)
 
 

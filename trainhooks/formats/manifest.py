@@ -15,11 +15,16 @@ from trainhooks.errors import DamageError, FormatError
 from trainhooks.formats import bounded_json
 from trainhooks.storage import Digest, is_plain_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_SUFFIX = ".json"
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 16
-ROLES = ("model", "trainer_state")
+MODEL = "model"
+TRAINER_STATE = "trainer_state"
+# One rank's own state.
+RANK = "rank"
+# A second name for another file, which only other tools need. The checkpoint is whole without it.
+COPY = "copy"
 
 _MARK = "trainhooks-checkpoint"
 _SEAL = re.compile(rb'"manifest_checksum": "([0-9a-f]{32})"\n\}\n\Z')
@@ -44,11 +49,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class StoredFile:
-    """One file of a checkpoint, at the checkpoint's prefix plus ``suffix``."""
+    """One file of a checkpoint, at the checkpoint's prefix plus ``suffix``. A rank's own part has a ``rank``."""
 
     role: str
     suffix: str
     digest: Digest
+    rank: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,21 @@ class Retention:
     keep_last: int | None = None
     keep_every_epochs: int | None = None
     best: tuple[Ranking, ...] = ()
+    # The name of the user's own retention function, if there was one.
+    policy: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a checkpoint came from. A save by hand has only ``versions``. docs/format.md describes each field."""
+
+    run: str | None = None
+    launch: int = 0
+    name: str | None = None
+    folder: str | None = None
+    resumed_from: str | None = None
+    parent: str | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -82,7 +103,11 @@ class Manifest:
     skipped: int = 0
     world_size: int = 1
     retention: Retention = Retention()
+    origin: Origin = Origin()
+    # For each role whose file a processor reads in a way of its own, that processor's class.
+    readers: Mapping[str, str] = field(default_factory=dict)
     files: tuple[StoredFile, ...] = ()
+    version: int = FORMAT_VERSION
 
 
 def json_metrics(metrics: Mapping[str, float]) -> dict[str, float | str]:
@@ -93,8 +118,8 @@ def json_metrics(metrics: Mapping[str, float]) -> dict[str, float | str]:
 def encode(manifest: Manifest) -> bytes:
     fields = asdict(manifest)
     fields["metrics"] = json_metrics(manifest.metrics)
-    fields["files"] = [{"role": file.role, "suffix": file.suffix, **asdict(file.digest)} for file in manifest.files]
-    record = {"format": _MARK, "format_version": FORMAT_VERSION, **fields}
+    fields["files"] = [_file_entry(file) for file in manifest.files]
+    record = {"format": _MARK, "format_version": fields.pop("version"), **fields}
     body = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}").encode() + b",\n  "
     data = body + b'"manifest_checksum": "%s"\n}\n' % xxhash.xxh3_128_hexdigest(body).encode()
     if len(data) > MAX_BYTES:
@@ -151,19 +176,23 @@ def _refuse_newer(data: bytes, name: str) -> None:
     found = _VERSION.search(data, 0, 256)
     if found is None or (version := int(found[1])) <= FORMAT_VERSION:
         return
-    one_flipped_bit = version < 10 and (version ^ FORMAT_VERSION).bit_count() == 1
-    if one_flipped_bit and _is_sealed(data[: found.start(1)] + b"%d" % FORMAT_VERSION + data[found.end(1) :]):
-        return
+    # One flipped bit can make a known version look like a later one. The checksum then fits the known version.
+    for known in range(1, FORMAT_VERSION + 1):
+        one_flipped_bit = version < 10 and (version ^ known).bit_count() == 1
+        if one_flipped_bit and _is_sealed(data[: found.start(1)] + b"%d" % known + data[found.end(1) :]):
+            return
     raise NewerFormatError(
         f"{name} has format version {version}, and this trainhooks reads up to {FORMAT_VERSION}. Upgrade trainhooks."
     )
 
 
 def _manifest(record: Any) -> Manifest:
-    if record["format"] != _MARK or _count(record["format_version"]) != FORMAT_VERSION:
+    version = _count(record["format_version"], least=1)
+    if record["format"] != _MARK or version > FORMAT_VERSION:
         raise ValueError("unknown format")
     files = tuple(_file(entry) for entry in _typed(record["files"], list))
-    if {file.role for file in files} != set(ROLES) or len({file.suffix for file in files}) != len(files):
+    roles = {file.role for file in files} - {RANK, COPY}
+    if roles != {MODEL, TRAINER_STATE} or len({file.suffix for file in files}) != len(files):
         raise ValueError("the files are not a model and a trainer state")
     return Manifest(
         progress=Progress(*(_count(record["progress"][key]) for key in ("epoch", "step", "batch"))),
@@ -176,15 +205,30 @@ def _manifest(record: Any) -> Manifest:
         skipped=_count(record["skipped"]),
         world_size=_count(record["world_size"], least=1),
         retention=_retention(record["retention"]),
+        origin=_origin(record["origin"]) if version > 1 else Origin(),
+        readers=_texts(record["readers"]) if version > 1 else {},
         files=files,
+        version=version,
     )
+
+
+def _origin(entry: Any) -> Origin:
+    texts: dict[str, Any] = {key: _text(entry[key]) for key in ("run", "name", "folder", "resumed_from", "parent")}
+    return Origin(launch=_count(entry["launch"]), versions=_texts(entry["versions"]), **texts)
+
+
+def _file_entry(file: StoredFile) -> dict[str, Any]:
+    entry = {"role": file.role, "suffix": file.suffix, **asdict(file.digest)}
+    return entry if file.rank is None else {**entry, "rank": file.rank}
 
 
 def _file(entry: Any) -> StoredFile:
     if not is_safe_suffix(entry["suffix"]):
         raise ValueError(f"the file name {entry['suffix']!r} leaves the checkpoint")
     digest = Digest(_count(entry["size"]), _typed(entry["xxh3_128"], str))
-    return StoredFile(_typed(entry["role"], str), entry["suffix"], digest)
+    return StoredFile(
+        _typed(entry["role"], str), entry["suffix"], digest, _count(entry["rank"]) if "rank" in entry else None
+    )
 
 
 def _retention(entry: Any) -> Retention:
@@ -197,7 +241,15 @@ def _retention(entry: Any) -> Retention:
     last, every = (
         None if entry[key] is None else _count(entry[key], least=1) for key in ("keep_last", "keep_every_epochs")
     )
-    return Retention(_typed(entry["periodic"], bool), last, every, best)
+    return Retention(_typed(entry["periodic"], bool), last, every, best, _text(entry.get("policy")))
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else _typed(value, str)
+
+
+def _texts(value: object) -> dict[str, str]:
+    return {key: _typed(text, str) for key, text in _typed(value, dict).items()}
 
 
 def _typed(value: object, kind: type[T]) -> T:

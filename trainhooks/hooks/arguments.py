@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from trainhooks.errors import UsageError
+from trainhooks.formats.manifest import Ranking
+
+T = TypeVar("T")
 
 
 def whole(value: Any, name: str, *, least: int = 1) -> int:
@@ -34,6 +37,21 @@ def flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool):
         raise UsageError(f"{name} must be true or false, not {value!r}.")
     return value
+
+
+def optional_function(value: T, name: str) -> T:
+    if value is not None and (not callable(value) or isinstance(value, type)):
+        hint = " In a config, give it a _target_ and _partial_: true." if isinstance(value, Mapping) else ""
+        raise UsageError(f"{name} must be a function, or an object that can be called, and {value!r} is not.{hint}")
+    return value
+
+
+def ranking(metric_key: Any, rule: Any, keep: Any) -> Ranking:
+    if not isinstance(metric_key, str) or not metric_key:
+        raise UsageError(f"metric_key must be the name of a metric, not {metric_key!r}.")
+    if not isinstance(rule, str) or rule.strip().lower() not in ("min", "max"):
+        raise UsageError(f"rule must be 'min' or 'max', not {rule!r}.")
+    return Ranking(metric_key, rule.strip().lower(), whole(keep, "keep"))
 
 
 def several(value: Any) -> list[Any]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import difflib
 import math
-from dataclasses import replace
 
 from trainhooks.errors import UsageError
 from trainhooks.folder.retention import BEST, ranked
 from trainhooks.formats.manifest import Ranking
 from trainhooks.hooks import arguments
-from trainhooks.hooks.context import FailRequest, HookContext, SaveRequest
+from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.hook import Hook
 from trainhooks.state.training import numeric_metrics
 
@@ -25,31 +24,16 @@ class BestCheckpointHook(Hook):
     priority = 90
 
     def __init__(self, metric_key: str, rule: str = "max", keep: int = 1, restore_best: bool = False) -> None:
-        if not isinstance(metric_key, str) or not metric_key:
-            raise UsageError(f"metric_key must be the name of a metric, not {metric_key!r}.")
-        if not isinstance(rule, str) or rule.strip().lower() not in ("min", "max"):
-            raise UsageError(f"rule must be 'min' or 'max', not {rule!r}.")
-        self.metric_key = metric_key
-        self.rule = rule.strip().lower()
-        self.keep = arguments.whole(keep, "keep")
+        ranking = arguments.ranking(metric_key, rule, keep)
+        self.metric_key, self.rule, self.keep = ranking.metric_key, ranking.rule, ranking.keep
         self.restore_best = arguments.flag(restore_best, "restore_best")
         self._reported: set[str] = set()
         self._trained = False
 
-    @property
-    def _ranking(self) -> Ranking:
-        return Ranking(self.metric_key, self.rule, self.keep)
-
     def before_run(self, context: HookContext) -> None:
-        if any(other.metric_key == self.metric_key for other in context._rules.best):
-            raise UsageError(f"Two BestCheckpointHooks rank {self.metric_key!r}. Use one for each metric.")
-        context._rules = replace(context._rules, best=(*context._rules.best, self._ranking))
-        if self.restore_best:
-            if context._restore_best is not None:
-                raise UsageError("Only one BestCheckpointHook may have restore_best=True.")
-            context._restore_best = self._ranking
+        context.keep_best(self.metric_key, self.rule, self.keep, restore=self.restore_best)
         self._reported, self._trained = set(), False
-        context._last_checks.append(lambda: self._check_at_the_end(context))
+        context.call_at_end(lambda: self._check_at_the_end(context))
 
     def after_load(self, context: HookContext) -> None:
         self._reported.update(key for checkpoint in context.checkpoints for key in checkpoint.metrics)
@@ -68,16 +52,16 @@ class BestCheckpointHook(Hook):
         if key in metrics:
             self._reported.add(key)
             if self._ranks(numeric_metrics({key: metrics[key]})[key], context):
-                context._requests.append(SaveRequest(BEST))
+                context.request_save(BEST, optimizers=None, max_failed_saves=None)
         elif key not in self._reported and (epoch_end or not metrics.keys() <= self._reported):
             self._reported.update(metrics)
             if any(self._suggests_a_typo(other, epoch_end) for other in metrics):
-                context._requests.append(FailRequest(self._never_reported()))
+                context.request_error(self._never_reported())
 
     def _ranks(self, score: float, context: HookContext) -> bool:
         if math.isnan(score):
             return False
-        best = ranked(context.checkpoints, self._ranking)
+        best = ranked(context.checkpoints, Ranking(self.metric_key, self.rule, self.keep))
         if len(best) < self.keep:
             return True
         worst = best[-1].metrics[self.metric_key]

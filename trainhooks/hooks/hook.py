@@ -15,7 +15,8 @@ class Hook:
 
     Lower ``priority`` runs first, and ties in the order given; the built-in hooks have 90. A hook that overrides
     ``state_dict`` has its state stored under its ``name``: its key if hooks are given as a mapping, else the class's
-    name. The epoch, step and batch stages each run once in the life of a run, however often it is resumed.
+    name. After a stop that saved, no epoch, step or batch stage runs a second time. After a kill, those since the last
+    checkpoint do, starting from the state that it stored.
     """
 
     priority: int = 50

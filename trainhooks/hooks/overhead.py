@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass
+
+from trainhooks.hooks.context import SaveTimes
 
 
-class SaveTimes(Protocol):
-    started_at: float
-    stall_seconds: float
-
-    @property
-    def is_busy(self) -> bool: ...
+@dataclass
+class _Steps:
+    count: int = 0
+    seconds: float = 0.0
 
 
 class OverheadBudget:
@@ -20,25 +20,24 @@ class OverheadBudget:
 
     def __init__(self, share: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._share, self._clock = share, clock
-        self._save = 0.0
-        self._previous = 0.0
+        self._save_began = self._step_began = 0.0
         self._was_busy = False
-        self._busy = self._quiet = (0, 0.0)  # steps and their seconds, since the latest save began
+        # The steps since the latest save began: those beside its writer, and those after it.
+        self._busy, self._quiet = _Steps(), _Steps()
 
-    def is_due(self, saves: SaveTimes) -> bool:
+    def is_due(self, last: SaveTimes | None) -> bool:
         """Call once a step. The first call is due, to find out what a save costs."""
         now = self._clock()
-        if not saves.started_at:
+        if last is None:
             return True
-        if saves.started_at != self._save:
-            self._save, self._previous = saves.started_at, saves.started_at + saves.stall_seconds
-            self._was_busy, self._busy, self._quiet = True, (0, 0.0), (0, 0.0)
-        steps, seconds = self._busy if self._was_busy else self._quiet
-        counted = steps + 1, seconds + now - self._previous
-        self._busy, self._quiet = (counted, self._quiet) if self._was_busy else (self._busy, counted)
-        self._previous, self._was_busy = now, saves.is_busy
-        if not self._quiet[0]:
+        if last.started_at != self._save_began:
+            self._save_began, self._step_began = last.started_at, last.started_at + last.stall_seconds
+            self._was_busy, self._busy, self._quiet = True, _Steps(), _Steps()
+        steps = self._busy if self._was_busy else self._quiet
+        steps.count, steps.seconds = steps.count + 1, steps.seconds + now - self._step_began
+        self._step_began, self._was_busy = now, last.is_busy
+        if not self._quiet.count:
             return False
-        stolen = max(self._busy[1] - self._busy[0] * self._quiet[1] / self._quiet[0], 0.0)
-        cost = saves.stall_seconds + stolen
-        return cost <= self._share * (now - self._save - cost)
+        usual_step = self._quiet.seconds / self._quiet.count
+        cost = last.stall_seconds + max(self._busy.seconds - self._busy.count * usual_step, 0.0)
+        return cost <= self._share * (now - self._save_began - cost)

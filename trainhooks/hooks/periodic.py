@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
 
 from trainhooks.errors import UsageError
+from trainhooks.folder.catalogue import Checkpoint
 from trainhooks.hooks import arguments
-from trainhooks.hooks.context import HookContext, SaveRequest
+from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.hook import Hook
 from trainhooks.hooks.overhead import OverheadBudget
 
@@ -20,9 +20,13 @@ class CheckpointHook(Hook):
     """Saves on any of its triggers. ``None`` turns a trigger or a limit off.
 
     ``every_minutes`` counts from the last save of any kind. ``max_overhead`` saves as often as that share of the
-    training time pays for. ``keep_last`` counts checkpoints of every kind; ``at_epochs`` are kept for good, and so are
-    the ends of every ``keep_every_epochs``. ``save_last`` saves when training ends. ``max_failed_saves`` periodic saves
-    in a row may fail on storage errors, each with a warning, before one ends the run.
+    training time pays for. ``keep_last`` counts saves of every kind, and each step once. ``at_epochs`` are kept
+    whatever the other rules say, and so are the ends of every ``keep_every_epochs``. ``save_last`` saves when training
+    ends. ``max_failed_saves`` periodic saves in a row may fail on storage errors, with a warning, before one
+    ends the run.
+
+    ``retention`` is a rule of your own: it gets the run's checkpoints, oldest first, and returns those to keep. A
+    checkpoint stays if any rule keeps it, and the newest always does.
     """
 
     priority = 90
@@ -40,6 +44,7 @@ class CheckpointHook(Hook):
         *,
         max_overhead: float | None = None,
         max_failed_saves: int = 0,
+        retention: Callable[[Sequence[Checkpoint]], Iterable[Checkpoint]] | None = None,
     ) -> None:
         self.every_epochs = arguments.optional_whole(every_epochs, "every_epochs")
         self.every_steps = arguments.optional_whole(every_steps, "every_steps")
@@ -51,29 +56,26 @@ class CheckpointHook(Hook):
         self.save_optimizers = arguments.flag(save_optimizers, "save_optimizers")
         self.max_overhead = arguments.optional_positive(max_overhead, "max_overhead")
         self.max_failed_saves = arguments.whole(max_failed_saves, "max_failed_saves", least=0)
+        self.retention = arguments.optional_function(retention, "retention")
         if self.max_overhead is not None and self.max_overhead >= 1:
             raise UsageError(f"max_overhead is a share of the training time, such as 0.01 for 1%, not {max_overhead}.")
         self._budget: OverheadBudget | None = None
         self._clock = 0.0
 
     def before_run(self, context: HookContext) -> None:
-        if context._rules.periodic:
-            raise UsageError("A run takes one CheckpointHook. Give that one all the triggers.")
-        context._rules = replace(
-            context._rules, periodic=True, keep_last=self.keep_last, keep_every_epochs=self.keep_every_epochs
-        )
+        context.retain(keep_last=self.keep_last, keep_every_epochs=self.keep_every_epochs, policy=self.retention)
         self._budget = None if self.max_overhead is None else OverheadBudget(self.max_overhead)
         self._clock = time.monotonic()
-        if not self.save_optimizers and context.state._optimizers and context._is_leader:
+        if not self.save_optimizers and context.state.optimizer and context.is_leader:
             log.warning("With save_optimizers=False only a preemption's checkpoint resumes exactly.")
 
     def after_step(self, context: HookContext) -> None:
-        if self.every_steps and context._counters.step % self.every_steps == 0:
+        if self.every_steps and context.step % self.every_steps == 0:
             self._request(context, "every_steps")
         self._check_clocks(context)
 
     def after_epoch(self, context: HookContext) -> None:
-        epoch = context._counters.epoch
+        epoch = context.progress.epoch
         if self.every_epochs and epoch % self.every_epochs == 0:
             self._request(context, "every_epochs")
         if self.keep_every_epochs and epoch % self.keep_every_epochs == 0:
@@ -81,24 +83,26 @@ class CheckpointHook(Hook):
         if epoch in self.at_epochs:
             self._request(context, "at_epochs", periodic=False, pinned=True)
         # Not left to after_run: by then the user's code may have changed the model, to test or to export it.
-        if self.save_last and epoch == context._counters.last_epoch:
+        if self.save_last and epoch == context.total_epochs:
             self._request(context, "last", periodic=False)
         self._check_clocks(context)
 
     def after_run(self, context: HookContext) -> None:
-        if self.save_last and context._counters.unsaved:
+        if self.save_last and context.has_unsaved_work:
             self._request(context, "last", periodic=False)
 
     def _check_clocks(self, context: HookContext) -> None:
         # One rank's clock decides for all.
-        if not context._is_leader or context._saver is None:
+        if not (self.every_minutes or self._budget) or not context.is_leader:
             return
-        if self._budget is not None and self._budget.is_due(context._saver):
+        last = context.last_save
+        if self._budget is not None and self._budget.is_due(last):
             self._request(context, "max_overhead")
-        if self.every_minutes and not context._saver.is_busy:
-            since = time.monotonic() - max(self._clock, context._saver.started_at)
+        if self.every_minutes and not (last and last.is_busy):
+            since = time.monotonic() - (last.started_at if last else self._clock)
             if since >= self.every_minutes * 60:
                 self._request(context, "every_minutes")
 
     def _request(self, context: HookContext, reason: str, *, periodic: bool = True, pinned: bool = False) -> None:
-        context._requests.append(SaveRequest(reason, pinned, self.save_optimizers, self.max_failed_saves * periodic))
+        tolerated = self.max_failed_saves if periodic else 0
+        context.request_save(reason, keep=pinned, optimizers=self.save_optimizers, max_failed_saves=tolerated)

@@ -17,6 +17,7 @@ from trainhooks.errors import UsageError
 from trainhooks.hooks import arguments
 from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.hook import Hook
+from trainhooks.hooks.requests import ABORT
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ class PreemptionHook(Hook):
             # Copied in one step: another signal may add to it at any time.
             first, *_ = self._received
             context.request_stop(signal.Signals(first).name, exit_code=self.exit_code)
-        elif self._is_late() and context._counters.epoch != context._counters.last_epoch:
+        elif self._is_late() and context.progress.epoch != context.total_epochs:
             context.request_stop("the deadline", exit_code=self.exit_code)
 
     def after_epoch(self, context: HookContext) -> None:
@@ -81,9 +82,9 @@ class PreemptionHook(Hook):
         self.after_step(context)
 
         def look_once_more() -> None:
-            self._signalled_at_the_end = bool(context._ranks.maximum([bool(self._received)])[0])
+            self._signalled_at_the_end = context.on_any_rank(bool(self._received))
 
-        context._last_checks.append(look_once_more)
+        context.call_at_end(look_once_more)
 
     def close(self) -> None:
         self._changes.close()
@@ -106,7 +107,7 @@ class PreemptionHook(Hook):
             return
         now = time.monotonic()
         if now - self._received.setdefault(number, now) > _ECHO_SECONDS and number == signal.SIGINT:
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(ABORT)
 
     def _pass_on(self, number: int, frame: FrameType | None) -> None:
         """A forked child, such as a Pool's worker, inherits this handler. It must act as it would without us."""

@@ -149,18 +149,19 @@ class Probe(Hook):
 
 def _state_values(state: TrainingState) -> dict[str, str]:
     from trainhooks.formats import plain
+    from trainhooks.state.training import live_state
     from trainhooks.tensors.names import unwrapped_buffers, unwrapped_state_dict
 
-    values = {}
-    for name, optimizer in state._optimizers.items():
+    values, live = {}, live_state(state)
+    for name, optimizer in live.optimizers.items():
         rates = [group["lr"] for group in getattr(optimizer, "param_groups", ()) if group.get("lr") is not None]
         values[_dotted("learning_rate", name)] = ", ".join(repr(float(rate)) for rate in rates)
     sections: dict[str, Mapping[str, Any]] = {
-        "lr_scheduler": state._schedulers,
-        "components": state._components,
-        "per_rank_components": state._per_rank_components,
-        "hooks": state._run.hooks,
-        "optimizer": state._optimizers,
+        "lr_scheduler": live.schedulers,
+        "components": live.components,
+        "per_rank_components": live.per_rank_components,
+        "hooks": live.run.hooks,
+        "optimizer": live.optimizers,
     }
     for section, objects in sections.items():
         for name, owner in objects.items():

@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainhooks import storage
-from trainhooks.checkpoints.starting import StartPolicy
 from trainhooks.errors import UsageError
 from trainhooks.hooks import arguments
 from trainhooks.hooks.context import HookContext
@@ -56,13 +54,11 @@ class LoadCheckpointHook(Hook):
             )
 
     def before_run(self, context: HookContext) -> None:
-        if context._start is not None:
-            raise UsageError("A run takes one LoadCheckpointHook.")
-        context._start = StartPolicy(
-            self.resume,
-            None if self.resume_from is None else storage.resolve(self.resume_from),
-            self.load_all_state,
-            self.strict,
-            self.model_weight_initializer,
-            self.initialize_after_preemption,
+        context.start_from(
+            self.resume_from,
+            resume=self.resume,
+            load_all_state=self.load_all_state,
+            strict=self.strict,
+            model_weight_initializer=self.model_weight_initializer,
+            initialize_after_preemption=self.initialize_after_preemption,
         )

@@ -14,13 +14,13 @@ from typing import Any
 
 from trainhooks import storage
 from trainhooks.errors import StorageError
-from trainhooks.state.training import TrainingState
+from trainhooks.state.training import TrainingState, live_state
 from trainhooks.storage.backend import TEMPORARY_SUFFIX
 from trainhooks.tensors.names import unwrap
 
 
 def contents(state: TrainingState, tokenizer: Any, *, beside: str) -> dict[str, bytes]:
-    files = {"configuration.json": json.dumps(state._config, indent=2).encode() + b"\n"}
+    files = {"configuration.json": json.dumps(live_state(state).config or {}, indent=2).encode() + b"\n"}
     model: Any = unwrap(state.model)
     savers = [] if tokenizer is None else [tokenizer]
     if hasattr(getattr(model, "config", None), "save_pretrained"):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, BinaryIO
 
 from torch.nn import Module
@@ -15,20 +14,22 @@ from torch.nn import Module
 from trainhooks import storage
 from trainhooks.errors import UsageError
 from trainhooks.folder import commit
-from trainhooks.folder.catalogue import SPARE_SUFFIX, Checkpoint
+from trainhooks.folder.catalogue import SPARE_SUFFIX, Checkpoint, is_checkpoint_name
 from trainhooks.folder.locate import locate_one
 from trainhooks.folder.outputs import linkable_weights, weights_name
 from trainhooks.formats import detect, torch_writer
-from trainhooks.formats.manifest import MANIFEST_SUFFIX, Manifest, StoredFile, is_safe_suffix
+from trainhooks.formats.manifest import MANIFEST_SUFFIX
+from trainhooks.layouts.layout import Layout
+from trainhooks.layouts.pair import PairLayout
+from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.processors import output_files
-from trainhooks.processors.loading import Readers, load
-from trainhooks.processors.side_by_side import side_by_side
+from trainhooks.processors.restoring import Load
 from trainhooks.ranks import Ranks, current_rank
-from trainhooks.state.capture import Snapshot, capture, gathered
+from trainhooks.state.capture import capture
 from trainhooks.state.frozen_base import FrozenBase
+from trainhooks.state.live import LiveState
 from trainhooks.state.restore import LoadReport
-from trainhooks.state.training import TrainingState
-from trainhooks.tensors.health import is_finite, model_sample
+from trainhooks.state.training import TrainingState, live_state
 from trainhooks.tensors.names import unwrap
 from trainhooks.weights.frozen import (
     FrozenChangedError,
@@ -45,12 +46,14 @@ class CheckpointProcessor:
 
     Tensors that match a glob in ``skip_saving_parameters`` are left out for as long as they do not change.
     A ``tokenizer`` is saved into the output folders. For another file format, override ``save_model_state`` and
-    ``load_model_state`` and set ``model_suffix``. Under ``torch.distributed``, every rank calls every method.
+    ``load_model_state`` and set ``model_suffix``.
+
+    Under ``torch.distributed``, every rank calls ``save_checkpoints``, ``load_checkpoints`` and ``initialize_model``.
+    A ``Run`` calls ``link``, ``remove_checkpoints`` and ``prepare_output`` on the leading rank alone.
     """
 
     model_suffix = ".pth"
     trainer_state_suffix = "_trainer_state.pth"
-    _every_rank_writes = False
     # For subclasses that define an __init__ and do not call ours.
     skip_saving_parameters: tuple[str, ...] = ()
     tokenizer: Any = None
@@ -66,13 +69,14 @@ class CheckpointProcessor:
 
         A ``Run`` calls this on its writer thread, with a snapshot in place of the live state.
         """
-        path = self._prefix(prefix)
+        path, layout = _checked_prefix(self, prefix), layout_of(self)
         if isinstance(state, Snapshot):
-            return self._commit(state, path)
-        with self._ranks(state) as ranks:
-            if state._run.base is None:
-                self._note_base(state)
-            return self._commit(self._capture(state, ranks, optimizers=True), path)
+            return layout.commit(state, path).checkpoint
+        live = live_state(state)
+        with _ranks_of(live, self) as ranks:
+            if live.base is None:
+                note_base(self, live)
+            return layout.commit(layout.arrange(capture(live, ranks, state.progress, state.metrics)), path).checkpoint
 
     def load_checkpoints(
         self, path: PathLike, state: TrainingState, *, load_all_state: bool = True, strict: bool = True
@@ -83,25 +87,30 @@ class CheckpointProcessor:
         or another tool's file. ``load_all_state=False`` takes the weights alone; ``strict=False`` allows keys and
         components that only one side has.
         """
-        with self._ranks(state) as ranks:
-            if state._run.base is None and state._run.ranks is None:
-                self._note_base(state)
-            return load(self._readers(), path, state, ranks, load_all_state=load_all_state, strict=strict)
+        live = live_state(state)
+        with _ranks_of(live, self) as ranks:
+            if live.base is None and live.run.ranks is None:
+                note_base(self, live)
+            return Load(self, state, ranks, load_all_state, strict).run(path)
 
     def remove_checkpoints(self, path: PathLike) -> None:
         """Remove the one checkpoint that ``path`` names: the files that its manifest lists, and no others."""
-        if self.should_save_on_rank(current_rank()):
-            commit.remove(locate_one(path, folders=False))
+        if not self.should_save_on_rank(current_rank()):
+            return
+        # An earlier attempt may have got as far as the manifest. Settling then removes the rest.
+        record = commit.settle(path.path) if isinstance(path, Checkpoint) else locate_one(path, folders=False)
+        if record is not None:
+            commit.remove(record)
 
     def link(self, path: PathLike, directory: PathLike) -> None:
         """Put a checkpoint's weights in ``directory``: a hardlink where that works, else a copy."""
         if not self.should_save_on_rank(current_rank()):
             return
-        checkpoint, folder = locate_one(path, folders=True), storage.resolve(directory)
-        if (weights := linkable_weights(checkpoint)) is None:
-            raise UsageError(f"{checkpoint.path} is partial or sharded. Use `trainhooks export` for a whole model.")
+        record, folder = locate_one(path, folders=True), storage.resolve(directory)
+        if (weights := linkable_weights(record)) is None:
+            raise UsageError(f"{record.path} is partial or sharded. Use `trainhooks export` for a whole model.")
         storage.make_folder(folder)
-        storage.link(checkpoint.path + weights.suffix, storage.join(folder, weights_name(weights.suffix)))
+        storage.link(record.path + weights.suffix, storage.join(folder, weights_name(weights.suffix)))
         storage.sync(folder)
 
     def prepare_output(self, state: TrainingState, directory: PathLike) -> None:
@@ -162,77 +171,36 @@ class CheckpointProcessor:
         trainer_state: Mapping[str, Any] = detect.read_file(file, "the trainer-state file", foreign=False)
         return trainer_state
 
-    def _readers(self) -> Readers:
-        return Readers(self.load_model_state, self.load_trainer_state, self.model_suffix, self.trainer_state_suffix)
 
-    @contextlib.contextmanager
-    def _ranks(self, state: TrainingState) -> Iterator[Ranks]:
-        if not isinstance(state, TrainingState):
-            raise UsageError(f"Expected a TrainingState(model, optimizer, ...), not a {type(state).__name__}.")
-        if state._run.ranks is not None:
-            yield state._run.ranks
-        else:
-            with Ranks.connect(self.should_save_on_rank) as ranks:
-                yield ranks
-
-    def _note_base(self, state: TrainingState) -> None:
-        """Take the skipped tensors, as they are now, for the base that checkpoints rely on."""
-        if self.skip_saving_parameters:
-            assert_skipped_parameters_are_frozen(state.model, self.skip_saving_parameters)
-            state._run.base = FrozenBase(state.model, self.skip_saving_parameters)
-
-    def _check(self, weights: Mapping[str, Any]) -> None:
-        """Refuse now what a save would refuse later."""
-        suffixes = (self.model_suffix, self.trainer_state_suffix)
-        if suffixes[0] == suffixes[1] or not all(is_safe_suffix(suffix) and "/" not in suffix for suffix in suffixes):
-            raise UsageError(f"The file suffixes {suffixes} must differ, start with '.' or '_', and not be '.json'.")
-
-    def _prefix(self, prefix: PathLike) -> str:
-        path = storage.resolve(prefix)
-        endings = (self.trainer_state_suffix, self.model_suffix, MANIFEST_SUFFIX)
-        path = path.removesuffix(next((ending for ending in endings if path.endswith(ending)), ""))
-        name = storage.basename(path)
-        if not storage.is_plain_name(name) or name.startswith(".") or name.endswith(SPARE_SUFFIX):
-            raise UsageError(f"A checkpoint's name may not be empty, start with '.' or end in {SPARE_SUFFIX!r}: {path}")
-        return path
-
-    def _capture(self, state: TrainingState, ranks: Ranks, *, optimizers: bool) -> Snapshot:
-        snapshot = capture(state, ranks, optimizers=optimizers)
-        if self._every_rank_writes:
-            return snapshot
-        model, trainer = gathered((snapshot.model, snapshot.trainer), ranks)
-        return replace(snapshot, model=model if ranks.is_leader else {}, trainer=trainer if ranks.is_leader else {})
-
-    def _commit(self, snapshot: Snapshot, prefix: str) -> Checkpoint:
-        def commit_pair() -> Checkpoint:
-            self._check(snapshot.model)
-            suffixes = (self.model_suffix, self.trainer_state_suffix)
-            return commit.commit(prefix, suffixes, lambda target: self._write_pair(snapshot, target))
-
-        return snapshot.ranks.on_leader(commit_pair)
-
-    def _write_pair(self, snapshot: Snapshot, prefix: str) -> Manifest:
-        def write(role: str, suffix: str, produce: Callable[[BinaryIO], None]) -> StoredFile:
-            return StoredFile(role, suffix, storage.write(prefix + suffix, produce, snapshot.cancelled))
-
-        def write_model() -> tuple[StoredFile, bool]:
-            stored = write("model", self.model_suffix, lambda file: self.save_model_state(snapshot.model, file))
-            return stored, is_finite(snapshot.model, snapshot.buffers)
-
-        def write_trainer_state() -> StoredFile:
-            meta = {**snapshot.trainer["meta"], "model_sample": model_sample(snapshot.model)}
-            trainer = {**snapshot.trainer, "meta": meta}
-            return write(
-                "trainer_state", self.trainer_state_suffix, lambda file: self.save_trainer_state(trainer, file)
-            )
-
-        written = side_by_side(write_model, write_trainer_state, snapshot.cancelled)
-        (model_file, finite), trainer_file = written
-        return completed(snapshot.manifest, (model_file, trainer_file), finite)
+@functools.singledispatch
+def layout_of(processor: CheckpointProcessor) -> Layout:
+    """How this kind of processor arranges its files. A kind with another layout registers it here."""
+    return PairLayout(processor)
 
 
-def completed(draft: Manifest, files: Sequence[StoredFile], finite: bool) -> Manifest:
-    return replace(draft, files=tuple(files), finite=finite, created_ns=draft.created_ns or time.time_ns())
+def note_base(processor: CheckpointProcessor, live: LiveState) -> None:
+    """Take the skipped tensors, as they are now, for the base that checkpoints rely on."""
+    if processor.skip_saving_parameters:
+        assert_skipped_parameters_are_frozen(live.model, processor.skip_saving_parameters)
+        live.base = FrozenBase(live.model, processor.skip_saving_parameters)
+
+
+@contextlib.contextmanager
+def _ranks_of(live: LiveState, processor: CheckpointProcessor) -> Iterator[Ranks]:
+    if live.run.ranks is not None:
+        yield live.run.ranks
+    else:
+        with Ranks.connect(processor.should_save_on_rank) as ranks:
+            yield ranks
+
+
+def _checked_prefix(processor: CheckpointProcessor, prefix: PathLike) -> str:
+    path = storage.resolve(prefix)
+    endings = (processor.trainer_state_suffix, processor.model_suffix, MANIFEST_SUFFIX)
+    path = path.removesuffix(next((ending for ending in endings if path.endswith(ending)), ""))
+    if not is_checkpoint_name(storage.basename(path)) or path.endswith(SPARE_SUFFIX):
+        raise UsageError(f"A checkpoint's name may not be empty, start with '.' or end in {SPARE_SUFFIX!r}: {path}")
+    return path
 
 
 def _takes_model_by_name(initializer: Callable[..., Any]) -> bool:

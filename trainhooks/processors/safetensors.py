@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 from trainhooks.formats import safetensors_file
-from trainhooks.processors.processor import CheckpointProcessor
+from trainhooks.layouts.pair import PairLayout
+from trainhooks.processors.processor import CheckpointProcessor, layout_of
 from trainhooks.tensors.identity import local_part
 
 
@@ -18,6 +19,11 @@ class SafetensorsProcessor(CheckpointProcessor):
     def save_model_state(self, state_dict: Mapping[str, Any], file: BinaryIO) -> None:
         safetensors_file.write(file, state_dict)
 
-    def _check(self, weights: Mapping[str, Any]) -> None:
-        super()._check(weights)
+
+class _SafetensorsLayout(PairLayout):
+    def check(self, weights: Mapping[str, Any]) -> None:
+        super().check(weights)
         safetensors_file.check({name: local_part(value) for name, value in weights.items()})
+
+
+layout_of.register(SafetensorsProcessor, _SafetensorsLayout)

@@ -1,4 +1,4 @@
-"""Warn, once each, of the ways in which a loop would defeat an exact resume."""
+"""Warn, once in a launch, of the ways in which a loop would defeat an exact resume."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from torch.nn import Module
 
 from trainhooks.hooks.hook import Hook
-from trainhooks.state.training import TrainingState
+from trainhooks.state.live import LiveState
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,11 @@ _DAY = 24 * 3600
 
 
 class Pitfalls:
-    def __init__(self, state: TrainingState, *, speaks: bool) -> None:
-        self._state = state
+    def __init__(self, live: LiveState, *, speaks: bool) -> None:
+        self._live = live
         self._groups = self._group_sizes()
         # Accelerate wraps the scheduler that counts.
-        self._schedulers = [getattr(scheduler, "scheduler", scheduler) for scheduler in state._schedulers.values()]
+        self._schedulers = [getattr(scheduler, "scheduler", scheduler) for scheduler in live.schedulers.values()]
         self._speaks = speaks
         self._said: set[str] = set()
         self.noted: tuple[str, list[object]] | None = None
@@ -47,7 +47,7 @@ class Pitfalls:
                     self._warn(
                         f"{type(hook).__name__}.{name} is no stage, so the run never calls it. Stages: {stages}."
                     )
-        for name, item in {**self._state._components, **self._state._per_rank_components}.items():
+        for name, item in {**self._live.components, **self._live.per_rank_components}.items():
             parts = item.modules() if isinstance(item, Module) else ()
             if not all(flag for part in parts for flag in getattr(part, "_persistent", {}).values()):
                 self._warn(f"The torchmetrics sums of {name!r} are not in its state_dict. Call persistent(True) on it.")
@@ -63,6 +63,12 @@ class Pitfalls:
         self._warn(
             "run.save() was called within a step, or between an epoch's batches and its end. A resume from there would "
             "skip the rest of the step, or repeat the epoch's end: call it after run.step_end() or run.epoch_end()."
+        )
+
+    def left_unsaved(self, step: int) -> None:
+        self._warn(
+            f"The job exits at step {step}, and the work since the last checkpoint is not saved: an exit may come in "
+            "the middle of a step. Leave the loop with `break`, or call run.save() before sys.exit()."
         )
 
     def nothing_saved(self) -> None:
@@ -89,7 +95,7 @@ class Pitfalls:
         )
 
     def _group_sizes(self) -> list[int]:
-        optimizers = self._state._optimizers.values()
+        optimizers = self._live.optimizers.values()
         return [len(group["params"]) for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
 
     def _counts(self) -> list[object]:

@@ -8,22 +8,27 @@ from typing import Any
 
 from trainhooks.data import random_state
 from trainhooks.data.cursor import DataCursor
+from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
 from trainhooks.state.holding import hold
-from trainhooks.state.training import TrainingState, generators
+from trainhooks.state.live import LiveState, Stateful, label
+from trainhooks.state.wrappers import GeneratorState
 
 
 class LoopPosition:
-    def __init__(self, state: TrainingState) -> None:
-        self._state = state
+    def __init__(self, live: LiveState) -> None:
+        self._live = live
         self.epoch = self.step = self.batch = 0
         self.last_epoch: int | None = None
         self.in_epoch = False
         self.at_epoch_end = False
         self.step_open = False
         self.batch_open = False
+        self._open_passes = 0
         self.finished_by: str | None = None
         self.unsaved = False
+        # Where the run's newest checkpoint is, once the launch has started from or made one.
+        self.saved: Progress | None = None
         self.cursor = DataCursor(self._around_replay)
         self._epoch_random: dict[str, Any] | None = None
         self._resumed_random: dict[str, Any] | None = None
@@ -35,21 +40,28 @@ class LoopPosition:
     def progress(self) -> Progress:
         return Progress(self.epoch, self.step, self.batch)
 
+    def note_saved(self) -> None:
+        self.saved, self.unsaved = self.progress, False
+
+    def close(self) -> None:
+        """Let go of the loaders, and of the cursor's way back to this object."""
+        self.cursor, self.put_back = DataCursor(), None
+
     def begin_epoch(self) -> None:
         self.in_epoch, self.at_epoch_end = True, False
 
     def note_epoch_random(self) -> None:
         self._epoch_random = random_state.capture()
-        self._epoch_generators = {name: item.state_dict() for name, item in generators(self._state).items()}
+        self._epoch_generators = {name: item.state_dict() for name, item in self._generators().items()}
 
     def reenter_epoch(self) -> None:
         """The user's code between the epoch's start and its batches is about to run again, and must draw the same."""
         if not self.cursor.resumes_mid_epoch:
             return
-        self.put_back = hold(self._state)
+        self.put_back = hold(self._live)
         if self._epoch_random is not None:
             random_state.restore(self._epoch_random)
-            for name, item in generators(self._state).items():
+            for name, item in self._generators().items():
                 if name in self._epoch_generators:
                     item.load_state_dict(self._epoch_generators[name])
 
@@ -62,16 +74,16 @@ class LoopPosition:
     @contextlib.contextmanager
     def _around_replay(self) -> Iterator[None]:
         # Loading the finished batches again may advance a component, such as a generator that the data set uses.
-        put_back, self.put_back = self.put_back or hold(self._state), None
+        put_back, self.put_back = self.put_back or hold(self._live), None
         yield
         put_back()
 
-    def enter_epochs(self, count: int) -> None:
+    def enter_epochs(self, count: int | None) -> None:
         """Undo the draws of code between the start of the block and the loop, which ran before the save too."""
         self.last_epoch = count
         if self._resumed_random is not None:
             random_state.restore(self._resumed_random)
-            if self.epoch <= count:
+            if count is None or self.epoch <= count:
                 self._resumed_random = None
 
     def skip_passes(self) -> None:
@@ -79,6 +91,14 @@ class LoopPosition:
         if self.cursor.resumes_mid_epoch:
             self.cursor.end_epoch()
         self.catch_up()
+
+    @contextlib.contextmanager
+    def within_pass(self) -> Iterator[None]:
+        self._open_passes += 1
+        try:
+            yield
+        finally:
+            self._open_passes -= 1
 
     def open_batch(self) -> None:
         self.batch_open, self.at_epoch_end, self._resumed_random = True, False, None
@@ -117,6 +137,12 @@ class LoopPosition:
 
     def resume(self, state: dict[str, Any] | None, progress: Progress, *, resharded: bool) -> None:
         """``state`` is None for a checkpoint that no ``Run`` wrote, whose open epoch then starts again."""
+        goes_back = self.saved is not None and (progress.step, progress.epoch) < (self.saved.step, self.saved.epoch)
+        if goes_back or self._open_passes:
+            raise UsageError(
+                "An open Run cannot load an older checkpoint, or any within run.batches(): its later saves would not "
+                "resume. Take the weights alone with load_all_state=False, or start a new folder with resume_from."
+            )
         self.epoch, self.step, self.batch = progress.epoch, progress.step, progress.batch if state else 0
         self._resumed_random = random_state.capture()
         if state is None:
@@ -127,3 +153,13 @@ class LoopPosition:
         self.step_open, self.finished_by = state["step_open"], state["finished_by"]
         self._epoch_random = None if resharded else state["epoch_random"]
         self._epoch_generators = state["epoch_generators"]
+
+    def _generators(self) -> dict[str, Stateful]:
+        """The components that are random generators."""
+        groups = {"components": self._live.components, "per_rank_components": self._live.per_rank_components}
+        return {
+            label(argument, name): value
+            for argument, objects in groups.items()
+            for name, value in objects.items()
+            if isinstance(value, GeneratorState)
+        }

@@ -16,11 +16,11 @@ from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
 from trainhooks.hooks import arguments
 from trainhooks.processors.processor import CheckpointProcessor
-from trainhooks.run.opening import OpenRun, open_run
+from trainhooks.run.lifecycle import Launch
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.safe_points import Point
 from trainhooks.run.stages import Hooks, Stages
-from trainhooks.state.training import TrainingState, numeric_metrics
+from trainhooks.state.training import TrainingState, live_state, numeric_metrics
 
 T = TypeVar("T")
 
@@ -65,13 +65,14 @@ class Run:
         self._processor = processor or CheckpointProcessor()
         self._stages = Stages(hooks)
         self._background = arguments.flag(background, "background")
-        self._position = LoopPosition(self._state)
+        self._position = LoopPosition(live_state(self._state))
         self._stack = contextlib.ExitStack()
-        self._open: OpenRun | None = None
+        self._open: Launch | None = None
         self._entered = False
         self._resumed_from: str | None = None
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._counts_epochs = self._has_batches = self._after_batches = False
+        self._started_epoch: int | None = None
         self._steps_to_watch = _WATCHED_STEPS
         self._metric_names: set[str] = set()
 
@@ -82,12 +83,18 @@ class Run:
 
     @property
     def progress(self) -> Progress:
+        """The epochs, steps and batches that are completed. Count with these, since they outlast a restart."""
         return self._position.progress
 
     @property
     def resumed_from(self) -> str | None:
         """The path of the checkpoint that was loaded on entering the block."""
         return self._resumed_from
+
+    @property
+    def in_epoch(self) -> bool:
+        """Whether an epoch has begun and not ended. On entering the block: whether the run was saved within one."""
+        return self._position.in_epoch
 
     @property
     def should_stop(self) -> bool:
@@ -99,7 +106,7 @@ class Run:
             raise UsageError("A Run is entered once. Make a new one to resume.")
         self._entered = True
         with contextlib.ExitStack() as stack:
-            self._open = open_run(
+            self._open = Launch(
                 self._directory,
                 self._state,
                 self._processor,
@@ -119,11 +126,13 @@ class Run:
         # Loader workers stop now, while they are still shielded, and not whenever a traceback is dropped.
         for batches in list(self._passes):
             self._stack.callback(batches.close)
+        if isinstance(error, SystemExit) and not error.code and self._position.unsaved:
+            run.pitfalls.left_unsaved(self._position.step)
         if error is not None:
             self._stack.__exit__(kind, error, trace)
             return
         with self._stack:
-            run.finish(self._stages)
+            run.finish()
 
     def epochs(self, n: int) -> Iterator[int]:
         """The zero-based numbers of the epochs that are left of ``n``. An epoch that the user did not end is ended."""
@@ -137,6 +146,21 @@ class Run:
         self._passes.add(batches)
         self._has_batches = True
         return batches
+
+    def epoch_start(self, total_epochs: int | None = None) -> int:
+        """Begin the next epoch, or go back into the one that was interrupted, and return its zero-based number.
+
+        It is for a trainer that owns its loop, and so cannot use ``epochs``. Call it first in each epoch, and
+        ``epoch_end`` last. With ``total_epochs``, the last epoch is saved as it ends, before any later code runs.
+        """
+        run, position = self._opened(), self._position
+        if self._started_epoch == position.epoch:
+            raise UsageError("epoch_start was called twice in one epoch. Call epoch_end as each epoch ends.")
+        total = None if total_epochs is None else arguments.whole(total_epochs, "total_epochs")
+        position.enter_epochs(total)
+        run.pitfalls.check_schedulers()
+        self._begin_epoch(run)
+        return position.epoch
 
     def step_start(self) -> None:
         """Run the hooks' ``before_step``. ``batches`` does so itself; a loop without it may call this."""
@@ -186,7 +210,7 @@ class Run:
         """Wait until the save in flight is on disk, and raise its error if it failed. Call it on every rank."""
         self._opened().points.wait()
 
-    def _opened(self) -> OpenRun:
+    def _opened(self) -> Launch:
         if self._open is None:
             raise UsageError("This Run is not open. Use it as `with trainhooks.Run(...) as run:`.")
         return self._open
@@ -201,7 +225,7 @@ class Run:
             self._metric_names.update(numeric_metrics(metrics))
         return dict(metrics)
 
-    def _watch_step(self, run: OpenRun) -> None:
+    def _watch_step(self, run: Launch) -> None:
         if self._steps_to_watch == _WATCHED_STEPS:
             # Much state appears only with the first step.
             run.points.agree(Point.STEP_END)
@@ -212,34 +236,38 @@ class Run:
         if self._passes:
             run.pitfalls.note_schedulers("step_end")
 
-    def _epochs(self, run: OpenRun, n: int) -> Iterator[int]:
+    def _begin_epoch(self, run: Launch) -> None:
+        position = self._position
+        self._counts_epochs, self._started_epoch = True, position.epoch
+        if position.in_epoch:
+            position.reenter_epoch()
+            return
+        position.begin_epoch()
+        run.context.metrics = {}
+        for stage in self._stages.before_epoch:
+            stage(run.context)
+        position.note_epoch_random()
+
+    def _epochs(self, run: Launch, n: int) -> Iterator[int]:
         position = self._position
         position.enter_epochs(n)
         self._counts_epochs = True
         while position.epoch < n and (position.in_epoch or position.finished_by is None):
             epoch = position.epoch
-            if position.in_epoch:
-                position.reenter_epoch()
-            else:
-                position.begin_epoch()
-                run.context.metrics = {}
-                for stage in self._stages.before_epoch:
-                    stage(run.context)
-                position.note_epoch_random()
+            self._begin_epoch(run)
             yield epoch
             if position.epoch == epoch:
                 self.epoch_end()
             run.pitfalls.check_schedulers()
 
-    def _batches(self, run: OpenRun, loader: Iterable[T]) -> Generator[T, None, None]:
+    def _batches(self, run: Launch, loader: Iterable[T]) -> Generator[T, None, None]:
         position, context, before_batch = self._position, run.context, self._stages.before_batch
         if position.finished_by is not None:
             position.skip_passes()
             return
         self._after_batches = False
-        with contextlib.closing(
-            position.cursor.iterate(loader, position.epoch if position.in_epoch else None)
-        ) as batches:
+        epoch = position.epoch if position.in_epoch else None
+        with position.within_pass(), contextlib.closing(position.cursor.iterate(loader, epoch)) as batches:
             for batch in batches:
                 position.close_batch()
                 if not position.step_open:

@@ -7,14 +7,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainhooks.checkpoints.keeper import Keeper
-from trainhooks.checkpoints.saver import SaveOrder, Saver
 from trainhooks.errors import UsageError
+from trainhooks.folder.catalogue import Record
 from trainhooks.folder.retention import PREEMPTION
-from trainhooks.hooks.context import FailRequest, HookContext, SaveRequest, StopRequest
-from trainhooks.ranks import RanksError
+from trainhooks.hooks.context import HookContext
+from trainhooks.hooks.requests import FailRequest, SaveRequest, StopRequest, Wishes
+from trainhooks.ranks import Ranks, RanksError
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.stages import Stages
+from trainhooks.saving.saver import SaveOrder, Saver
 from trainhooks.state.training import numeric_metrics
 
 log = logging.getLogger(__name__)
@@ -31,20 +32,14 @@ class Point(enum.IntEnum):
 
 class SafePoints:
     def __init__(
-        self, keeper: Keeper, saver: Saver, stages: Stages, context: HookContext, position: LoopPosition
+        self, saver: Saver, ranks: Ranks, stages: Stages, context: HookContext, wishes: Wishes, position: LoopPosition
     ) -> None:
-        self._keeper, self._saver, self._stages, self._context, self._position = (
-            keeper,
-            saver,
-            stages,
-            context,
-            position,
-        )
-        self._ranks = keeper.ranks
+        self._saver, self._ranks, self._stages = saver, ranks, stages
+        self._context, self._requests, self._position = context, wishes.requests, position
 
     def reach(self, point: Point) -> None:
         """Serve the requests made so far. With none, this is one small collective."""
-        asked, busy = bool(self._context._requests), self._saver.is_busy
+        asked, busy = bool(self._requests), self._saver.is_busy
         if self._ranks.world_size > 1:
             asked, busy = self.agree(point, asked, busy)
         if asked:
@@ -73,36 +68,48 @@ class SafePoints:
             merged |= {key: value for key, value in own.items() if key not in merged or merged[key] != merged[key]}
         return merged
 
-    def wait(self, *, forgive: bool = False) -> None:
+    def wait(self) -> None:
+        self._announce(self._settle())
+
+    def _settle(self, *, forgive: bool = False) -> Record | None:
         if self._saver.in_flight is None:
-            return
-        checkpoint = self._saver.settle(forgive=forgive)
-        if checkpoint is None:
-            self._position.unsaved = True
-            return
-        for stage in self._stages.after_save:
-            stage(self._context, checkpoint)
+            return None
+        unsaved, self._position.unsaved = self._position.unsaved, True
+        if (saved := self._saver.settle(forgive=forgive)) is not None:
+            self._position.unsaved = unsaved
+        return saved
+
+    def _announce(self, saved: Record | None) -> None:
+        if saved is not None and self._stages.after_save:
+            self._ranks.together(lambda: [stage(self._context, saved.checkpoint) for stage in self._stages.after_save])
 
     def _serve(self) -> None:
-        context, position = self._context, self._position
-        own, context._requests = context._requests, []
+        position, own = self._position, self._requests.copy()
+        self._requests.clear()
         requests = [request for asked in self._ranks.gather_all(own) for request in asked]
         saves = [request for request in requests if isinstance(request, SaveRequest)]
         stops = [request for request in requests if isinstance(request, StopRequest)]
         interruption = next((stop for stop in stops if stop.exit_code is not None), None)
         failure = next((request for request in requests if isinstance(request, FailRequest)), None)
-        # With the machine about to go, an earlier failure is no reason not to try.
-        self.wait(forgive=interruption is not None)
         if (ending := next((stop for stop in stops if stop.exit_code is None), None)) and position.finished_by is None:
             position.finished_by = ending.reason
             saves.append(SaveRequest(ending.reason, tolerated=0))
             self._log(logging.INFO, f"Training ends at step {position.step}: {ending.reason}.")
-        if interruption and (saves or position.unsaved):
-            saves.append(SaveRequest(PREEMPTION, optimizers=True, tolerated=0))
         if failure:
             saves.append(SaveRequest("error", optimizers=True, tolerated=0))
-        if saves:
-            self._save(_merged(saves, position.at_epoch_end, urgent=bool(interruption or failure)))
+        last_chance = [SaveRequest(PREEMPTION, optimizers=True, tolerated=0)] if interruption else []
+        earlier = None
+        try:
+            earlier = self._settle(forgive=interruption is not None)
+            self._announce(earlier)
+        except Exception:
+            # A hook's error over the earlier save must not cost the run this one. With the machine about to go, nor
+            # must the earlier save's own failure.
+            if earlier is not None or interruption:
+                self._save_before_raising([*saves, *last_chance])
+            raise
+        if saves or (interruption and position.unsaved):
+            self._save([*saves, *last_chance], urgent=bool(interruption or failure))
         if failure:
             raise UsageError(f"{failure.problem} The run was saved at step {position.step}.")
         if interruption:
@@ -112,14 +119,21 @@ class SafePoints:
             )
             raise SystemExit(interruption.exit_code)
 
-    def _save(self, order: SaveOrder) -> None:
-        state, position = self._keeper.state, self._position
+    def _save(self, requests: Sequence[SaveRequest], *, urgent: bool) -> None:
+        state, position = self._context.state, self._position
         position.close_batch()
         state.progress, state.metrics = position.progress, self.shared_metrics(self._context.metrics)
-        self._saver.start(order)
-        position.unsaved = False
-        if order.urgent or not self._saver.is_background:
+        self._saver.start(_merged(requests, position.at_epoch_end, urgent=urgent))
+        position.note_saved()
+        if urgent or not self._saver.is_background:
             self.wait()
+
+    def _save_before_raising(self, requests: Sequence[SaveRequest]) -> None:
+        try:
+            if requests:
+                self._save(requests, urgent=True)
+        except Exception as error:
+            log.error("There was another error over the save at step %d: %s", self._position.step, error)
 
     def _log(self, level: int, message: str) -> None:
         if self._ranks.is_leader:

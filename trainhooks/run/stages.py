@@ -10,7 +10,6 @@ from trainhooks.hooks.hook import Hook
 from trainhooks.hooks.periodic import CheckpointHook
 from trainhooks.hooks.preemption import PreemptionHook
 from trainhooks.hooks.probe import PLAN_VARIABLE, Probe
-from trainhooks.hooks.start import LoadCheckpointHook
 
 Hooks = Iterable[Hook] | Mapping[str, Hook]
 
@@ -18,8 +17,6 @@ Hooks = Iterable[Hook] | Mapping[str, Hook]
 class Stages:
     def __init__(self, hooks: Hooks | None) -> None:
         named = _named([CheckpointHook(), PreemptionHook()] if hooks is None else hooks)
-        if not any(isinstance(hook, LoadCheckpointHook) for _, hook in named):
-            named.append(("LoadCheckpointHook", LoadCheckpointHook()))
         if os.environ.get(PLAN_VARIABLE):
             named.append(("check-resume", Probe.from_environment()))
         named.sort(key=lambda entry: entry[1].priority)

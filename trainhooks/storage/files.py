@@ -110,6 +110,11 @@ def checksum(file: BinaryIO, path: str) -> Digest:
         return digest_of(file)
 
 
+def digest_at(path: str) -> Digest:
+    with open_file(path) as file:
+        return checksum(file, path)
+
+
 def read_bytes(path: str, limit: int) -> bytes:
     """The file's first ``limit`` bytes, or all of a shorter one."""
 

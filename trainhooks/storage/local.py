@@ -21,8 +21,11 @@ class LocalBackend:
     def kind(self, path: str) -> Kind | None:
         try:
             return "folder" if stat.S_ISDIR(os.stat(path).st_mode) else "file"
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        except OSError as error:
+            # A name that is too long for the file system, as a long one with a suffix may be, names nothing.
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                return None
+            raise
 
     def names(self, folder: str) -> list[str]:
         return os.listdir(folder)
@@ -50,7 +53,8 @@ class LocalBackend:
     def link(self, source: str, destination: str) -> bool:
         with _staged(destination) as temporary:
             try:
-                os.link(source, temporary)
+                # Linux would link a symbolic link itself, and a relative one leads nowhere from another folder.
+                os.link(os.path.realpath(source), temporary)
             except OSError:
                 # File systems refuse links with many codes. A real fault shows again in the copy.
                 return False

@@ -99,19 +99,20 @@ def unwrapped_state_dict(model: Module) -> OrderedDict[str, Any]:
 def path_unwrapper(model: Module) -> Callable[[str], str]:
     """A function from the path of one of the model's own submodules to its unwrapped path."""
     known: dict[str, tuple[str, Module | None]] = {"": ("", model)}
+    return lambda path: _locate(path, known)[0]
 
-    def locate(path: str) -> tuple[str, Module | None]:
-        if (found := known.get(path)) is None:
-            head, _, name = path.rpartition(".")
-            plain, module = locate(head)
-            while (inside := _inside(module)) and _child(module, name) is None:
-                module = inside[1]
-            if not inside or inside[0] != name:
-                plain = f"{plain}.{name}" if plain else name
-            found = known[path] = (plain, _child(module, name))
-        return found
 
-    return lambda path: locate(path)[0]
+def _locate(path: str, known: dict[str, tuple[str, Module | None]]) -> tuple[str, Module | None]:
+    # Not a closure that calls itself, which would keep the model alive until a full garbage collection.
+    if (found := known.get(path)) is None:
+        head, _, name = path.rpartition(".")
+        plain, module = _locate(head, known)
+        while (inside := _inside(module)) and _child(module, name) is None:
+            module = inside[1]
+        if not inside or inside[0] != name:
+            plain = f"{plain}.{name}" if plain else name
+        found = known[path] = (plain, _child(module, name))
+    return found
 
 
 def rename_owner(name: str, rename: Callable[[str], str]) -> str:

@@ -39,7 +39,7 @@ def companions(sources: Sequence[Source], dtype: torch.dtype | None) -> dict[str
 
 
 def _home(source: Source) -> str | None:
-    if source.checkpoint is not None:
+    if source.record is not None:
         run = storage.parent(source.path)
         return next((storage.join(run, name) for name in outputs_in(run)), None)
     folder = source.path if storage.kind(source.path) == "folder" else storage.parent(source.path)

@@ -10,6 +10,7 @@ from numbers import Real
 import torch
 
 from trainhooks.errors import UsageError
+from trainhooks.layouts.codec import Codec
 from trainhooks.tensors.fingerprints import fingerprint
 from trainhooks.tools.entries import Dense, Entry, Skipped, dtype_name, shape_text, wide_pieces
 from trainhooks.tools.reporting import OnProgress, counter
@@ -86,6 +87,7 @@ def diff(
     atol: float | None = None,
     rtol: float | None = None,
     trusted: bool = False,
+    processor: Codec | None = None,
     progress: OnProgress = None,
 ) -> Comparison:
     """Compare the weights of two checkpoints in any formats: bit for bit, unless a tolerance is given.
@@ -101,6 +103,7 @@ def diff(
         atol: With either tolerance, values within `atol + rtol * abs(a)` are the same, whatever their dtypes.
         rtol: The relative part of that tolerance.
         trusted: Unpickle in full, which runs the code that the file names.
+        processor: Your own processor, for files that it wrote in a format of its own.
         progress: Called as `progress(label, done, total)` while the work goes on.
 
     Raises:
@@ -108,8 +111,10 @@ def diff(
         UsageError: An argument is wrong, or a pattern matches nothing.
     """
     tolerance = None if atol is None and rtol is None else _Tolerance(_margin(atol, "atol"), _margin(rtol, "rtol"))
-    first = open_source(a, trusted=trusted, key=key if key_a is None else key_a, progress=progress)
-    second = open_source(b, trusted=trusted, key=key if key_b is None else key_b, progress=progress)
+    first = open_source(a, trusted=trusted, processor=processor, key=key if key_a is None else key_a, progress=progress)
+    second = open_source(
+        b, trusted=trusted, processor=processor, key=key if key_b is None else key_b, progress=progress
+    )
     names = selected(list({**first.entries, **second.entries}), include, exclude)
     differences, advance = [], counter(progress, "Comparing", len(names))
     for name in names:

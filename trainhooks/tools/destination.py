@@ -17,13 +17,12 @@ import torch
 from trainhooks import storage
 from trainhooks.errors import DamageError, StorageError, UsageError
 from trainhooks.folder.locate import locate
-from trainhooks.folder.outputs import output_source
+from trainhooks.folder.outputs import is_output_weights, output_source
 from trainhooks.formats import detect, huggingface, mindspore, plain, safetensors_file, torch_streaming
 from trainhooks.storage.backend import TEMPORARY_SUFFIX
 from trainhooks.tensors.names import metadata_of, set_metadata
 from trainhooks.tools.entries import Dense, Other
 from trainhooks.tools.reporting import OnProgress, counter
-from trainhooks.tools.run_folder import is_output_weights
 from trainhooks.wording import argument
 
 FORMATS = ("safetensors", "torch", "huggingface", "mindspore")

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from trainhooks.formats.lazy import LazyWeights
 from trainhooks.tensors.identity import identity, is_dense
 from trainhooks.tensors.names import metadata_of, set_metadata
-from trainhooks.weights.sources import LazyWeights
 
 _PIECE = 1 << 20
 

@@ -16,9 +16,10 @@ from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import scan
 from trainhooks.folder.locate import all_damaged
-from trainhooks.folder.retention import ranked
+from trainhooks.folder.retention import last, ranked
 from trainhooks.formats import huggingface
 from trainhooks.hooks.arguments import flag, several, whole
+from trainhooks.layouts.codec import Codec
 from trainhooks.tools import destination as destinations
 from trainhooks.tools.averaging import averaged
 from trainhooks.tools.companions import CONFIG, companions
@@ -85,6 +86,7 @@ def export(
     max_shard_size: int | str | None = None,
     force: bool = False,
     trusted: bool = False,
+    processor: Codec | None = None,
     progress: OnProgress = None,
 ) -> Exported:
     """Write a checkpoint's weights as safetensors, a torch file, a Hugging Face folder or a MindSpore file.
@@ -110,6 +112,7 @@ def export(
         max_shard_size: The size of a folder's shards, in bytes or as in `"2GB"`. The default is 5 GB.
         force: Replace what is at the destination. A run's own files are never replaced.
         trusted: Unpickle in full, which runs the code that the file names.
+        processor: Your own processor, for files that it wrote in a format of its own.
         progress: Called as `progress(label, done, total)` while the work goes on.
 
     Raises:
@@ -131,7 +134,7 @@ def export(
         raise UsageError(f"{argument('max_shard_size')} is for a Hugging Face folder, and {target.path} is one file.")
 
     paths = _paths(storage.resolve(source), pick, whole(average, argument("average")), metric, rule)
-    sources = [open_source(path, trusted=trusted, key=key, progress=progress) for path in paths]
+    sources = [open_source(path, trusted=trusted, processor=processor, key=key, progress=progress) for path in paths]
     frozen = None if base is None else _open_base(base, sources, trusted, progress)
     models = _whole_models(sources, Base(frozen, progress) if frozen else None, include, exclude, partial)
     entries: OrderedDict[str, Any] = averaged(models, dtype)
@@ -178,9 +181,9 @@ def _paths(path: str, pick: str | None, count: int, metric: str | None, rule: st
     if pick is None and count == 1:
         return [path]
     catalogue = scan(path) if storage.kind(path) == "folder" else None
-    if catalogue and catalogue.damaged and not catalogue.checkpoints:
+    if catalogue and catalogue.damaged and not catalogue.records:
         raise all_damaged(path, [item.problem for item in catalogue.damaged])
-    if not catalogue or not catalogue.checkpoints:
+    if not catalogue or not catalogue.records:
         raise UsageError(
             f"{argument('pick')} and {argument('average')} choose from a run folder, "
             f"and {path} is none. Check the path."
@@ -189,13 +192,13 @@ def _paths(path: str, pick: str | None, count: int, metric: str | None, rule: st
         return [path]
     for item in catalogue.damaged:
         log.warning("Passing over a damaged checkpoint: %s", item.problem)
-    checkpoints = catalogue.checkpoints
-    ranking = choose_ranking(checkpoints, metric, rule, count) if best else None
-    chosen = {item.path for item in (ranked(checkpoints, ranking) if ranking else checkpoints[-count:])}
+    checkpoints = [record.checkpoint for record in catalogue.records]
+    ranking = choose_ranking(catalogue.records, metric, rule, count) if best else None
+    chosen = {item.path for item in (ranked(checkpoints, ranking) if ranking else last(checkpoints, count))}
     if len(chosen) < count:
         scored = f" with a score for {ranking.metric_key}" if ranking else ""
         raise UsageError(
-            f"{path} holds {plural(len(chosen), 'checkpoint')}{scored}, and this needs {count}. "
+            f"{path} holds {plural(len(chosen), 'checkpoint')}{scored}, and this needs {count} of different steps. "
             f"{either(python='list_checkpoints()', shell='`trainhooks ls`')} shows what there is."
         )
     return [item.path for item in checkpoints if item.path in chosen]
@@ -219,10 +222,10 @@ def _open_base(path: str | os.PathLike[str], sources: Sequence[Source], trusted:
 
 def _whole_output(source: Source) -> str:
     """A sentence that names the output holding this checkpoint's complete weights, if a finished run left one."""
-    if source.checkpoint is not None:
+    if source.record is not None:
         run = storage.parent(source.path)
         for name, origin in outputs_in(run).items():
-            if origin == source.checkpoint.name and huggingface.weights_file(folder := storage.join(run, name)):
+            if origin == source.record.name and huggingface.weights_file(folder := storage.join(run, name)):
                 return f" Or export {folder}, which holds these weights whole."
     return ""
 
@@ -233,7 +236,7 @@ def _whole_models(
     """The selected entries of each source, with none left skipped."""
     models: dict[str, Mapping[str, Entry]] = {}
     for source in sources:
-        if source.checkpoint and not source.checkpoint._manifest.finite:
+        if source.record and not source.record.manifest.finite:
             log.warning("The weights of %s hold NaN or Inf.", source.path)
         entries = subset(source.entries, selected(list(source.entries), include, exclude))
         skipped = [name for name, entry in entries.items() if isinstance(entry, Skipped)]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx.immutable_collections import immutable_dict
 
+from trainhooks.layouts.codec import Codec
 from trainhooks.tools.entries import Dense, Entry, Other, Skipped, dtype_name, wide_pieces
 from trainhooks.tools.reporting import OnProgress, counter
 from trainhooks.tools.source import Key, open_source, selected
@@ -78,6 +79,7 @@ def inspect(
     exclude: Patterns = None,
     key: Key = None,
     trusted: bool = False,
+    processor: Codec | None = None,
     progress: OnProgress = None,
 ) -> Inspection:
     """Describe a checkpoint's tensors, trainer state and config. Every tensor is read, to count NaN and Inf.
@@ -88,13 +90,14 @@ def inspect(
         exclude: A glob pattern, or several. The names that match are left out.
         key: Where the weights are in a file that has several sets: a key, or a list of keys for a nested one.
         trusted: Unpickle in full, which runs the code that the file names.
+        processor: Your own processor, for files that it wrote in a format of its own.
         progress: Called as `progress(label, done, total)` while the work goes on.
 
     Raises:
         DamageError: The checkpoint is cut off or fails its checksum.
         UsageError: An argument is wrong, or a pattern matches nothing.
     """
-    source = open_source(path, trusted=trusted, key=key, progress=progress)
+    source = open_source(path, trusted=trusted, processor=processor, key=key, progress=progress)
     rows = _rows({name: source.entries[name] for name in selected(list(source.entries), include, exclude)}, progress)
     summary = summarise(source, trusted=trusted)
     own = [row for row in rows if not row.tied_to]

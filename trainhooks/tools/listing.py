@@ -9,9 +9,10 @@ from dataclasses import asdict, dataclass, field
 
 from trainhooks import storage
 from trainhooks.errors import FormatError, MissingFileError, StorageError
-from trainhooks.folder.catalogue import Catalogue, Checkpoint, scan
+from trainhooks.folder.catalogue import Catalogue, Record, scan
+from trainhooks.folder.ownership import latest_rules
 from trainhooks.folder.retention import reasons_to_keep
-from trainhooks.formats.manifest import MANIFEST_SUFFIX
+from trainhooks.formats.manifest import MANIFEST_SUFFIX, MODEL, RANK, TRAINER_STATE
 from trainhooks.tools.run_folder import outputs_in, subfolders
 
 _FOLDERS_SEARCHED = 200
@@ -43,7 +44,7 @@ def runs_below(folder: str) -> Iterator[str]:
     queue = [folder]
     for path in itertools.islice(queue, _FOLDERS_SEARCHED):
         try:
-            if scan(path).checkpoints:
+            if scan(path).records:
                 yield path
             elif len(queue) < _FOLDERS_SEARCHED:
                 queue += subfolders(path)
@@ -53,37 +54,37 @@ def runs_below(folder: str) -> Iterator[str]:
 
 def rows_of(folder: str, catalogue: Catalogue) -> list[Row]:
     entries = set(catalogue.entries)
-    problems = {item.path: _visible_damage(item, entries) for item in catalogue.checkpoints}
-    whole = [item for item in catalogue.checkpoints if not problems[item.path]]
-    reasons = reasons_to_keep(whole, whole[-1]._manifest.retention) if whole else {}
+    problems = {item.path: _visible_damage(item, entries) for item in catalogue.records}
+    whole = [item for item in catalogue.records if not problems[item.path]]
+    reasons = reasons_to_keep(whole, latest_rules(whole))
     outputs = outputs_in(folder)
     return [Row(storage.basename(item.path), item.path, problem=item.problem) for item in catalogue.damaged] + [
         Row(
             item.name,
             item.path,
-            **asdict(item.progress),
-            metrics=dict(item.metrics),
-            size=item.size,
-            created=item.created,
-            saved_for=item.reasons,
+            **asdict(item.checkpoint.progress),
+            metrics=dict(item.checkpoint.metrics),
+            size=item.checkpoint.size,
+            created=item.checkpoint.created,
+            saved_for=item.checkpoint.reasons,
             kept_for=reasons.get(item.path, ()),
             outputs=[name for name, source in outputs.items() if source == item.name],
-            skipped=item._manifest.skipped,
-            finite=item._manifest.finite,
+            skipped=item.manifest.skipped,
+            finite=item.manifest.finite,
             resume=bool(whole) and item is whole[-1],
             problem=problems[item.path],
         )
-        for item in catalogue.checkpoints
+        for item in catalogue.records
         # A live job may have pruned it since the listing.
         if not problems[item.path] or storage.kind(item.path + MANIFEST_SUFFIX)
     ]
 
 
-def _visible_damage(checkpoint: Checkpoint, entries: Collection[str]) -> str | None:
+def _visible_damage(record: Record, entries: Collection[str]) -> str | None:
     """A file that the listing lacks or, on a local disk, has the wrong size."""
-    for stored in checkpoint._manifest.files:
-        path = checkpoint.path + stored.suffix
-        if checkpoint.name + stored.suffix.partition("/")[0] not in entries:
+    for stored in record.files(MODEL, TRAINER_STATE, RANK):
+        path = record.path + stored.suffix
+        if record.name + stored.suffix.partition("/")[0] not in entries:
             return f"{path} is missing."
         if storage.is_local(path):
             try:
@@ -96,7 +97,7 @@ def _visible_damage(checkpoint: Checkpoint, entries: Collection[str]) -> str | N
     return None
 
 
-def metric_keys(checkpoints: Sequence[Checkpoint]) -> list[str]:
+def metric_keys(records: Sequence[Record]) -> list[str]:
     """Those that rank come first."""
-    ranking = [best.metric_key for item in checkpoints[-1:] for best in item._manifest.retention.best]
-    return list(dict.fromkeys([*ranking, *(key for item in reversed(checkpoints) for key in item.metrics)]))
+    ranking = [best.metric_key for best in latest_rules(records).best]
+    return list(dict.fromkeys([*ranking, *(key for item in reversed(records) for key in item.checkpoint.metrics)]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,15 +12,18 @@ from typing import Literal
 from trainhooks import storage
 from trainhooks.errors import DamageError, StorageError, UsageError
 from trainhooks.folder import commit
-from trainhooks.folder.catalogue import Checkpoint
-from trainhooks.folder.retention import reasons_to_keep
+from trainhooks.folder.catalogue import Record
+from trainhooks.folder.ownership import latest_rules
+from trainhooks.folder.retention import Policy, reasons_to_keep
 from trainhooks.folder.verify import verify
 from trainhooks.formats.manifest import Retention
-from trainhooks.hooks.arguments import flag, whole
+from trainhooks.hooks.arguments import flag, optional_function, whole
 from trainhooks.storage.lock import FolderInUseError
 from trainhooks.tools.reporting import OnProgress, counter
 from trainhooks.tools.run_folder import check_choice, choose_ranking, outputs_in, read_run
 from trainhooks.wording import argument
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ def prune(
     keep_best: int | None = None,
     metric: str | None = None,
     rule: Literal["min", "max"] | None = None,
+    retention: Policy | None = None,
     yes: bool = False,
     progress: OnProgress = None,
 ) -> Pruning:
@@ -77,6 +82,8 @@ def prune(
         keep_best: Keep this many of the best by each of the run's metrics, or by `metric`.
         metric: The metric that says which are best. The run's own metrics go on keeping theirs.
         rule: Whether less or more of that metric is better. The default is the run's own rule.
+        retention: A policy, as for `CheckpointHook`. A run stores only the name of its own, so all its checkpoints stay
+            unless this or `keep_last` takes that policy's place.
         yes: Really remove them.
         progress: Called as `progress(label, done, total)` while the work goes on.
 
@@ -86,23 +93,24 @@ def prune(
     """
     keep_last, keep_best = _count(keep_last, "keep_last"), _count(keep_best, "keep_best")
     keep_every_epochs = _count(keep_every_epochs, "keep_every_epochs", least=0)
+    optional_function(retention, "retention")
     check_choice(rule, "rule", ("min", "max"))
     yes, folder = flag(yes, argument("yes")), storage.resolve(directory)
     found = read_run(folder)
-    if not found.checkpoints and not found.damaged:
+    if not found.records and not found.damaged:
         raise UsageError(f"{folder} holds no checkpoints with a manifest, and only those are pruned. Check the path.")
     with contextlib.ExitStack() as stack:
         _lock(folder, stack, writing=yes)
         catalogue = read_run(folder)
         rows = [Decision(storage.basename(item.path), "damaged", problem=item.problem) for item in catalogue.damaged]
-        if catalogue.checkpoints:
-            rules = _rules(catalogue.checkpoints, keep_last, keep_every_epochs, keep_best, metric, rule)
-            rows += _plan(catalogue.checkpoints, rules, outputs_in(folder), progress)
+        if catalogue.records:
+            rules = _rules(catalogue.records, keep_last, keep_every_epochs, keep_best, metric, rule)
+            rows += _plan(catalogue.records, rules, retention, outputs_in(folder), progress)
         if yes:
             surplus = {row.name for row in rows if row.action == "remove"}
             advance = counter(progress, "Removing", len(surplus))
-            for checkpoint in [item for item in catalogue.checkpoints if item.name in surplus]:
-                commit.remove(checkpoint)
+            for record in [item for item in catalogue.records if item.name in surplus]:
+                commit.remove(record)
                 advance(1)
     return Pruning(not yes, tuple(rows))
 
@@ -127,20 +135,22 @@ def _lock(folder: str, stack: contextlib.ExitStack, *, writing: bool) -> None:
 
 
 def _rules(
-    checkpoints: Sequence[Checkpoint],
+    records: Sequence[Record],
     keep_last: int | None,
     keep_every_epochs: int | None,
     keep_best: int | None,
     metric: str | None,
     rule: str | None,
 ) -> Retention:
-    rules = checkpoints[-1]._manifest.retention
+    rules = latest_rules(records)
     if keep_last is not None:
-        rules = replace(rules, keep_last=keep_last)
+        if rules.policy is not None:
+            log.warning("%s takes the place of the run's retention policy, %s.", argument("keep_last"), rules.policy)
+        rules = replace(rules, keep_last=keep_last, policy=None)
     if keep_every_epochs is not None:
         rules = replace(rules, keep_every_epochs=keep_every_epochs or None)
     if metric or rule or (keep_best and not rules.best):
-        chosen = choose_ranking(checkpoints, metric, rule, keep_best or 1)
+        chosen = choose_ranking(records, metric, rule, keep_best or 1)
         # The run's other rankings stay in force beside the one that was asked for.
         others = [
             ranking
@@ -152,35 +162,38 @@ def _rules(
 
 
 def _plan(
-    checkpoints: Sequence[Checkpoint], rules: Retention, outputs: Mapping[str, str], progress: OnProgress
+    records: Sequence[Record], rules: Retention, policy: Policy | None, outputs: Mapping[str, str], progress: OnProgress
 ) -> list[Decision]:
     """A checkpoint gives way only to ones that are whole: a damaged one is left alone, and fills no place."""
     problems: dict[str, str | None] = {}
     while True:
-        counted = [item for item in checkpoints if not problems.get(item.path)]
-        reasons = reasons_to_keep(counted, rules)
+        counted = [item for item in records if not problems.get(item.path)]
+        reasons = reasons_to_keep(counted, rules, policy)
         for item in counted:
             reasons[item.path] += [f"source of {name}" for name, source in outputs.items() if source == item.name]
         unchecked = [item for item in counted if reasons[item.path] and item.path not in problems]
         if not unchecked or all(reasons.values()):
             break
-        advance = counter(progress, "Verifying what stays", sum(item.size for item in unchecked))
+        advance = counter(progress, "Verifying what stays", sum(item.checkpoint.size for item in unchecked))
         for item in unchecked:
             problems[item.path] = _damage(item)
-            advance(item.size)
+            advance(item.checkpoint.size)
     return [
         Decision(
-            item.name, "keep" if reasons[item.path] else "remove", item.size, tuple(dict.fromkeys(reasons[item.path]))
+            item.name,
+            "keep" if reasons[item.path] else "remove",
+            item.checkpoint.size,
+            tuple(dict.fromkeys(reasons[item.path])),
         )
         if item.path in reasons
-        else Decision(item.name, "damaged", item.size, problem=problems[item.path])
-        for item in checkpoints
+        else Decision(item.name, "damaged", item.checkpoint.size, problem=problems[item.path])
+        for item in records
     ]
 
 
-def _damage(checkpoint: Checkpoint) -> str | None:
+def _damage(record: Record) -> str | None:
     try:
-        verify(checkpoint)
+        verify(record)
     except DamageError as error:
         return str(error)
     return None

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
-from trainhooks.folder.catalogue import Catalogue, Checkpoint, scan
+from trainhooks.folder.catalogue import Catalogue, Record, scan
 from trainhooks.folder.outputs import output_source
+from trainhooks.folder.ownership import latest_rules
 from trainhooks.formats.manifest import MANIFEST_SUFFIX, Ranking
 from trainhooks.wording import argument, either
 
@@ -41,11 +42,6 @@ def outputs_in(folder: str) -> dict[str, str]:
     return {name: source for name, source in sources.items() if source is not None}
 
 
-def is_output_weights(path: str) -> bool:
-    folder = storage.parent(path)
-    return is_weights_name(storage.basename(path)) and storage.kind(folder) == "folder" and bool(output_source(folder))
-
-
 def is_weights_name(name: str) -> bool:
     """Whether a model folder's weights, or their index, may be called this."""
     return name.startswith(("model.", "pytorch_model."))
@@ -56,10 +52,10 @@ def check_choice(value: object, name: str, choices: Sequence[str]) -> None:
         raise UsageError(f"{argument(name)} takes {' or '.join(map(repr, choices))}, not {value!r}.")
 
 
-def choose_ranking(checkpoints: Sequence[Checkpoint], metric: str | None, rule: str | None, keep: int) -> Ranking:
+def choose_ranking(records: Sequence[Record], metric: str | None, rule: str | None, keep: int) -> Ranking:
     """Rank by ``metric`` and ``rule``. What is not given comes from the rules in the newest manifest."""
-    stored = checkpoints[-1]._manifest.retention.best
-    known = sorted({key for item in checkpoints for key in item.metrics})
+    stored = latest_rules(records).best
+    known = sorted({key for item in records for key in item.checkpoint.metrics})
     offer = f"Its checkpoints have {', '.join(map(repr, known)) or 'no metrics'}."
     if metric is None:
         if not stored:

@@ -14,17 +14,18 @@ import torch
 
 from trainhooks import storage
 from trainhooks.folder.locate import locate_with_outputs
-from trainhooks.formats import detect, mindspore, plain, torch_file
-from trainhooks.state import stored
-from trainhooks.state.training import label
+from trainhooks.formats import detect, mindspore, plain, torch_file, trainer_state
+from trainhooks.layouts.loose import CopiedPair
+from trainhooks.layouts.reader import Reader
+from trainhooks.state.live import label
 from trainhooks.tools.entries import dtype_name, shape_text
-from trainhooks.tools.source import Source, trainer_state_beside
-from trainhooks.weights.sources import trainer_state
+from trainhooks.tools.source import Source
 from trainhooks.wording import plural, size_text
 
 _MAX_ITEMS = 24
 _MAX_TEXT = 200
 _LEVELS = 2
+_ORIGIN = ("run", "launch", "resumed_from", "parent", "versions")
 _DCP_METADATA = ".metadata"
 
 
@@ -36,14 +37,21 @@ class Summary:
 
 def summarise(source: Source, *, trusted: bool) -> Summary:
     # An output folder has the weights, and the checkpoint that it was made from has the rest.
-    checkpoint = source.checkpoint or next(iter(locate_with_outputs(source.path)), None)
-    if checkpoint is not None:
-        saved = time.strftime("%F %T %Z", time.localtime(checkpoint.created))
-        facts = {"checkpoint": checkpoint.name, "saved": saved, "saved_for": list(checkpoint.reasons)}
-        return _ours(stored.parse(trainer_state(checkpoint), checkpoint.path), facts)
-    trainer = trainer_state_beside(source.path)
-    if stored.is_ours(trainer):
-        return _ours(stored.parse(trainer, source.path), {})
+    record = source.record or next(iter(locate_with_outputs(source.path)), None)
+    if record is not None:
+        saved = time.strftime("%F %T %Z", time.localtime(record.checkpoint.created))
+        origin = {key: value for key, value in asdict(record.manifest.origin).items() if value and key in _ORIGIN}
+        facts = {
+            "checkpoint": record.name,
+            "saved": saved,
+            "saved_for": list(record.manifest.reasons),
+            "origin": origin,
+        }
+        with contextlib.ExitStack() as stack:
+            return _ours(Reader(record, stack, source.codec).trainer_state(), facts)
+    trainer = CopiedPair.at(source.path, source.codec).trainer_tree()
+    if trainer_state.is_ours(trainer):
+        return _ours(trainer_state.parse(trainer, source.path), {})
     folder = source.path.removesuffix(f"/{_DCP_METADATA}")
     if storage.kind(folder) == "folder" and _DCP_METADATA in storage.names(folder):
         trainer = _dcp_outline(folder, trusted)
@@ -78,8 +86,8 @@ def _dcp_outline(folder: str, trusted: bool) -> Any:
         return dcp.nest(metadata, outline_of)
 
 
-def _ours(state: stored.StoredState, facts: dict[str, Any]) -> Summary:
-    first = state.ranks[0]
+def _ours(state: trainer_state.StoredState, facts: dict[str, Any]) -> Summary:
+    first = next(filter(None, state.ranks))
     facts |= {**asdict(state.progress), "metrics": dict(state.metrics), "ranks": len(state.ranks)}
     for name, value in state.optimizer.items():
         facts[label("optimizer", name)] = _brief(plain.decode(value), _LEVELS)

@@ -12,13 +12,13 @@ from typing import Literal, NoReturn
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, FormatError, MissingFileError, StorageError
-from trainhooks.folder.catalogue import Checkpoint, scan
+from trainhooks.folder.catalogue import Record, scan
 from trainhooks.folder.commit import DAMAGED_FOLDER
 from trainhooks.folder.locate import locate_one
-from trainhooks.folder.outputs import output_source, verify_output
+from trainhooks.folder.outputs import is_output_weights, output_source, verify_output
 from trainhooks.folder.verify import verify as verify_checkpoint
 from trainhooks.tools.reporting import OnProgress, counter
-from trainhooks.tools.run_folder import is_output_weights, outputs_in, subfolders
+from trainhooks.tools.run_folder import outputs_in, subfolders
 from trainhooks.wording import size_text
 
 Status = Literal["ok", "unchecked", "damaged", "unreadable"]
@@ -161,7 +161,7 @@ def _failed(path: str, error: Exception) -> _Task:
 def _run_tasks(folder: str, walk: _Walk) -> list[_Task]:
     catalogue = scan(folder)
     tasks = [_failed(item.path, DamageError(item.problem)) for item in catalogue.damaged]
-    tasks += [_Task(item.path, partial(_check_checkpoint, item)) for item in catalogue.checkpoints]
+    tasks += [_Task(item.path, partial(_check_checkpoint, item)) for item in catalogue.records]
     if tasks:
         for name in outputs_in(folder):
             tasks.append(_Task(path := storage.join(folder, name), partial(_check_output, path)))
@@ -169,12 +169,12 @@ def _run_tasks(folder: str, walk: _Walk) -> list[_Task]:
     return tasks
 
 
-def _check_checkpoint(checkpoint: Checkpoint) -> tuple[Status, str]:
+def _check_checkpoint(record: Record) -> tuple[Status, str]:
     try:
-        verify_checkpoint(checkpoint)
+        verify_checkpoint(record)
     except MissingFileError:
         return "unchecked", "a live job removed or replaced it meanwhile"
-    return "ok", f"{len(checkpoint._manifest.files)} files, {size_text(checkpoint.size)}, match the manifest"
+    return "ok", f"{len(record.manifest.files)} files, {size_text(record.checkpoint.size)}, match the manifest"
 
 
 def _check_output(folder: str) -> tuple[Status, str]:

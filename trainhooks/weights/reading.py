@@ -1,5 +1,6 @@
 """Any supported checkpoint as a flat state dict, or as all that it holds."""
 
+import copy
 import logging
 import os
 from collections import OrderedDict
@@ -8,37 +9,36 @@ from typing import Any
 
 from trainhooks import storage
 from trainhooks.errors import FormatError
+from trainhooks.formats.lazy import LazyWeights
+from trainhooks.layouts.codec import Codec, codec_to_read_with
 from trainhooks.tensors.names import metadata_of, rename_owner, set_metadata
 from trainhooks.weights import sources
-from trainhooks.weights.sources import Found, LazyWeights, Request
+from trainhooks.weights.sources import Found, Request
 
 log = logging.getLogger(__name__)
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def load_weights(path: str | os.PathLike[str], *, trusted: bool = False) -> OrderedDict[str, Any]:
+def load_weights(
+    path: str | os.PathLike[str], *, trusted: bool = False, processor: Codec | None = None
+) -> OrderedDict[str, Any]:
     """Read the model's weights from a file, a folder or a checkpoint's prefix, as a flat state dict on the CPU.
 
     The format is found from the content, and a run folder means its newest good checkpoint. The tensors own their
     memory. No code from the file runs unless it is `trusted`, which TorchScript archives and pickled models need.
+    Files that a `processor` of your own wrote in a format of its own need that processor.
     """
-    weights = _weights(storage.resolve(path), Request(trusted))
-    return set_metadata(OrderedDict(weights), metadata_of(weights))
-
-
-def open_weights(path: str | os.PathLike[str], *, trusted: bool = False) -> Mapping[str, Any]:
-    """As `load_weights`, but mapped or read on demand where the format allows: do not overwrite the file meanwhile."""
-    return _weights(storage.resolve(path), Request(trusted, lazy=True))
+    resolved, codec = storage.resolve(path), codec_to_read_with(processor)
+    weights = weights_of(sources.read(resolved, Request(trusted, codec=codec)), resolved)
+    result = set_metadata(OrderedDict(weights), metadata_of(weights))
+    # A processor may hand out views of its file.
+    return result if codec is None else copy.deepcopy(result)
 
 
 def read_checkpoint(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
     """Read all that a file or folder holds, nested and named as stored. The tensors own their memory."""
     return sources.read(storage.resolve(path), Request(trusted, whole=True)).content
-
-
-def _weights(path: str, request: Request) -> Mapping[str, Any]:
-    return weights_of(sources.read(path, request), path)
 
 
 def weights_of(found: Found, path: str) -> Mapping[str, Any]:

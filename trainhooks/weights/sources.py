@@ -3,31 +3,33 @@
 import contextlib
 import logging
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO
 
 import torch
 
 from trainhooks import storage
-from trainhooks.errors import DamageError, FormatError, MissingFileError
-from trainhooks.folder.catalogue import TRAINER_STATE_MARK, Checkpoint
-from trainhooks.folder.locate import all_damaged, locate
-from trainhooks.folder.outputs import output_source, verify_output
-from trainhooks.folder.verify import open_files, open_verified
+from trainhooks.errors import DamageError, MissingFileError
+from trainhooks.folder.catalogue import TRAINER_STATE_MARK, Record
+from trainhooks.folder.locate import locate, read_newest_whole
+from trainhooks.folder.outputs import is_output_weights, output_source, weights_name
 from trainhooks.formats import detect, huggingface, mindspore, plain, torch_file
 from trainhooks.formats.foreign_state import model_file
-from trainhooks.formats.manifest import StoredFile
+from trainhooks.formats.lazy import LazyWeights
+from trainhooks.formats.manifest import MODEL, TRAINER_STATE
 from trainhooks.formats.nesting import find_weights
 from trainhooks.formats.window import size_of
+from trainhooks.layouts.codec import Codec, has_own_format
+from trainhooks.layouts.loose import CopiedPair, read_output
+from trainhooks.layouts.reader import Reader
+from trainhooks.layouts.sharded import is_sharded
 from trainhooks.weights.transforms import is_extra_state
 
 log = logging.getLogger(__name__)
 
 _DCP_METADATA = ".metadata"
 _ACCELERATE_DCP = "pytorch_model_fsdp_0"
-_SHARDED_REST = "/rest.pth"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Request:
     """Tensors may be mapped, or read when they are asked for."""
     partial: bool = False
     """The caller deals with skipped tensors, and needs no warning of them."""
+    codec: Codec | None = None
+    """The processor that wrote the files, where it has a format of its own."""
 
 
 @dataclass(frozen=True)
@@ -46,130 +50,72 @@ class Found:
     content: Any
     ours: bool = False
     """Our own files hold unwrapped names already."""
-    checkpoint: Checkpoint | None = None
-
-
-class LazyWeights(Mapping[str, Any]):
-    """Reads a tensor each time that it is asked for. `outline` has a meta tensor in the place of each."""
-
-    def __init__(self, outline: Mapping[str, Any], fetch: Callable[[Any], Any]) -> None:
-        self.outline = outline
-        self.fetch = fetch
-
-    def __getitem__(self, key: str) -> Any:
-        return self.fetch(self.outline[key])
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.outline
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.outline)
-
-    def __len__(self) -> int:
-        return len(self.outline)
+    record: Record | None = None
 
 
 def read(path: str, request: Request) -> Found:
-    if checkpoints := locate(path):
-        role = "trainer_state" if request.whole and TRAINER_STATE_MARK in storage.basename(path) else "model"
-        return _read_newest_good(path, checkpoints, role, request)
+    if records := locate(path):
+        return _read_ours(path, records, request)
     if storage.kind(path) == "folder":
         return _read_folder(path, request)
+    folder = storage.parent(path)
+    if is_output_weights(path):
+        return _read_folder(folder, request)
+    if has_own_format(request.codec, MODEL) and (weights := _read_own_format(path, request)) is not None:
+        return Found(weights, ours=True)
     if not (request.whole and storage.kind(path) == "file"):
         path = model_file(path)
     if storage.basename(path) == _DCP_METADATA:
-        return _read_folder(storage.parent(path), request)
-    folder = storage.parent(path)
-    if output_source(folder) is not None and huggingface.weights_file(folder) == path:
         return _read_folder(folder, request)
     return Found(_read_file(path, request))
 
 
-def _read_newest_good(path: str, checkpoints: list[Checkpoint], role: str, request: Request) -> Found:
-    problems: list[str] = []
-    for checkpoint in checkpoints:
-        try:
-            content = _read_checkpoint(checkpoint, role, request)
-        except DamageError as error:
-            if len(checkpoints) == 1:
-                raise
-            problems.append(str(error))
-            continue
-        for problem in problems:
-            log.warning("Reading %s in place of a newer, damaged checkpoint: %s", checkpoint.path, problem)
-        if role == "model" and checkpoint._manifest.skipped and not request.partial:
-            log.warning(
-                "%s is partial: skip_saving_parameters left out %d tensors. A finished run's output/ has them all.",
-                checkpoint.path,
-                checkpoint._manifest.skipped,
-            )
-        return Found(content, ours=True, checkpoint=checkpoint)
-    raise all_damaged(path, problems)
+def _read_ours(path: str, records: list[Record], request: Request) -> Found:
+    wants_trainer_state = request.whole and TRAINER_STATE_MARK in storage.basename(path)
+
+    def read_one(record: Record) -> Any:
+        with contextlib.ExitStack() as stack:
+            reader = Reader(record, stack, request.codec, trusted=request.trusted, mapped=request.lazy)
+            if wants_trainer_state and is_sharded(record):
+                shards = reader.shards(TRAINER_STATE)
+                return {key: shards.value(key) for key in shards.keys}
+            if wants_trainer_state:
+                return plain.decode(reader.trainer_tree)
+            if request.whole or not (request.lazy and is_sharded(record)):
+                return reader.weights()
+            weights = reader.lazy_weights()
+            weakref.finalize(weights.fetch, stack.pop_all().close)
+            return weights
+
+    whole = read_newest_whole(path, records, read_one)
+    if (skipped := whole.record.manifest.skipped) and not (wants_trainer_state or request.partial):
+        log.warning(
+            "%s is partial: skip_saving_parameters left out %d tensors. A finished run's output/ has them all.",
+            whole.record.path,
+            skipped,
+        )
+    return Found(whole.result, ours=True, record=whole.record)
 
 
-def _read_checkpoint(checkpoint: Checkpoint, role: str, request: Request) -> Any:
-    with contextlib.ExitStack() as stack:
-        files = stack.enter_context(open_verified(checkpoint, roles=(role,)))
-        if len(files) == 1:
-            ((suffix, file),) = files.items()
-            name = checkpoint.path + suffix
-            return plain.decode(
-                detect.read_file(file, name, trusted=request.trusted, foreign=False, mapped=request.lazy)
-            )
-        parts = {suffix.partition("/")[2]: file for suffix, file in files.items()}
-        if _DCP_METADATA not in parts:
-            raise FormatError(
-                f"{checkpoint.path} was written by a processor with a layout of its own ({', '.join(files)}). "
-                "Load it with that processor."
-            )
-        content = _read_dcp(checkpoint.path, parts.__getitem__, stack, request, ours=True)
-    return _with_ties_and_versions(content, checkpoint) if role == "model" else content
-
-
-def trainer_state_file(checkpoint: Checkpoint) -> StoredFile:
-    """The file with the trainer state. A sharded checkpoint's has placeholders for its sharded tensors."""
-    files = [file for file in checkpoint._manifest.files if file.role == "trainer_state"]
-    return next((file for file in files if file.suffix.endswith(_SHARDED_REST)), files[0])
-
-
-def trainer_state(checkpoint: Checkpoint) -> Any:
-    """Verified and mapped."""
-    wanted = trainer_state_file(checkpoint)
-    with open_files(checkpoint, [wanted]) as opened:
-        return detect.read_file(opened[wanted.suffix], checkpoint.path + wanted.suffix, foreign=False)
-
-
-def _with_ties_and_versions(weights: Mapping[str, Any], checkpoint: Checkpoint) -> Mapping[str, Any]:
-    """A sharded folder holds a tied tensor under each name, and has no place for the module versions."""
-    if not any(file.suffix.endswith(_SHARDED_REST) for file in checkpoint._manifest.files):
-        return weights
-    try:
-        meta = trainer_state(checkpoint)["meta"]
-    except DamageError as error:
-        log.warning("The weights of %s are read without ties and module versions: %s", checkpoint.path, error)
-        return weights
-    tied = OrderedDict(weights.outline if isinstance(weights, LazyWeights) else weights)
-    tied.update({alias: tied[owner] for alias, owner in meta["ties"].items()})
-    result = LazyWeights(tied, weights.fetch) if isinstance(weights, LazyWeights) else tied
-    if meta["module_versions"] is not None:
-        vars(result)["_metadata"] = OrderedDict(meta["module_versions"])
-    return result
+def _read_own_format(path: str, request: Request) -> Any:
+    """A file that the user's processor wrote, as its suffix or the trainer state beside it shows. Else None."""
+    pair = CopiedPair.at(path, request.codec)
+    if pair.model_path is None:
+        return None
+    stored = pair.trainer_state()
+    return pair.weights(stored) if stored or not pair.model_path.endswith(detect.WEIGHT_ENDINGS) else None
 
 
 def _read_folder(folder: str, request: Request) -> Found:
     names = storage.names(folder)
     if _DCP_METADATA in names:
-        from trainhooks.formats.dcp import part_opener
-
-        with contextlib.ExitStack() as stack:
-            return Found(_read_dcp(folder, part_opener(folder, stack), stack, request, ours=False))
-    ours = verify_output(folder)
+        return Found(_read_dcp(folder, request))
+    if (weights := read_output(folder, request.codec, trusted=request.trusted, mapped=request.lazy)) is not None:
+        return Found(weights, ours=True)
     if (path := huggingface.weights_file(folder) or mindspore.newest_step(folder)) is not None:
-        if not ours:
-            return Found(_read_file(path, request))
-        with storage.open_file(path) as file:
-            content = detect.read_file(file, path, trusted=request.trusted, mapped=request.lazy)
-        return Found(plain.decode(content), ours=True)
+        return Found(_read_file(path, request))
+    if request.codec is not None and (name := weights_name(request.codec.model_suffix)) in names:
+        return Found(CopiedPair.at(storage.join(folder, name), request.codec).weights(None), ours=True)
     if _ACCELERATE_DCP in names and "pytorch_model_fsdp_1" not in names:
         return _read_folder(storage.join(folder, _ACCELERATE_DCP), request)
     if any(name.endswith(".distcp") and name.startswith("__") for name in names):
@@ -221,34 +167,19 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided and not special
 
 
-def _read_dcp(
-    name: str, open_part: Callable[[str], BinaryIO], stack: contextlib.ExitStack, request: Request, ours: bool
-) -> Any:
+def _read_dcp(folder: str, request: Request) -> Any:
     # Importing torch.distributed.checkpoint takes a second, and few reads need it.
     from trainhooks.formats import dcp
 
-    metadata = dcp.read_metadata(open_part(_DCP_METADATA), storage.join(name, _DCP_METADATA))
-    keys: dict[int, str] = {}
-
-    def value_of(key: str) -> Any:
-        value = dcp.read_value(metadata, open_part, key, foreign=not ours, trusted=request.trusted)
-        return plain.decode(value) if ours else value
-
-    def outline_of(key: str) -> Any:
-        if (tensor := dcp.meta_tensor(metadata, key)) is None:
-            return value_of(key)
-        keys[id(tensor)] = key
-        return tensor
-
-    def fetch(outline: Any) -> Any:
-        return plain.map_tensors(outline, lambda tensor: value_of(keys[id(tensor)]) if tensor.is_meta else tensor)
-
-    if request.whole:
-        return dcp.nest(metadata, value_of)
-    outline = dcp.nest(metadata, outline_of)
-    if not ours:
-        outline = find_weights(outline, name)
-    if not request.lazy:
-        return fetch(outline)
-    weakref.finalize(fetch, stack.pop_all().close)
+    with contextlib.ExitStack() as stack:
+        open_part = dcp.part_opener(folder, stack)
+        metadata = dcp.read_metadata(open_part(_DCP_METADATA), storage.join(folder, _DCP_METADATA))
+        value_of = partial(dcp.read_value, metadata, open_part, foreign=True, trusted=request.trusted)
+        if request.whole:
+            return dcp.nest(metadata, value_of)
+        outline, fetch = dcp.outline(metadata, value_of)
+        outline = find_weights(outline, folder)
+        if not request.lazy:
+            return fetch(outline)
+        weakref.finalize(fetch, stack.pop_all().close)
     return LazyWeights(outline, fetch)

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from trainhooks.compat.training import with_local_part
 from trainhooks.formats import plain
-from trainhooks.state.memory import available_bytes
+from trainhooks.saving.memory import available_bytes
 from trainhooks.storage.direct import allocate
 from trainhooks.tensors.identity import is_dense, is_dtensor, local_part
 
@@ -61,10 +62,7 @@ class HostBuffers:
         def copied(tensor: torch.Tensor) -> torch.Tensor:
             slot = slot_of.get(id(tensor))
             local = local_part(tensor).to("cpu", copy=True) if slot is None else self._buffers[slot]
-            if type(tensor) is torch.Tensor or not is_dtensor(tensor):
-                return local
-            # Built directly: from_local would move the copy back to the mesh's device.
-            return type(tensor)(local, tensor._spec, requires_grad=False)
+            return local if type(tensor) is torch.Tensor or not is_dtensor(tensor) else with_local_part(tensor, local)
 
         plain.map_tensors(tree, enlist)
         gpus = {source.device for source in sources if source.is_cuda}

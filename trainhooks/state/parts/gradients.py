@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from trainhooks.compat.training import holds_unreduced_gradients, takes_step_hooks, write_count
+from trainhooks.errors import UsageError
+from trainhooks.formats.trainer_state import RankState
 from trainhooks.ranks import Ranks
-from trainhooks.state.training import TrainingState, optimized_parameters, plain_optimizer
+from trainhooks.state.live import LiveState
+from trainhooks.state.parts.optimizers import Parameters, parameters_of, plain_optimizer
 from trainhooks.tensors.identity import is_dtensor, like, local_part
+from trainhooks.tensors.names import walk
 
 
 class GradientWatch:
@@ -21,21 +26,21 @@ class GradientWatch:
     def __init__(self, optimizers: Iterable[Any], stack: contextlib.ExitStack) -> None:
         self._used: dict[int, tuple[torch.Tensor, weakref.ref[torch.Tensor], int]] = {}
         for optimizer in map(plain_optimizer, optimizers):
-            if hasattr(optimizer, "_optimizer_step_post_hooks"):
+            if takes_step_hooks(optimizer):
                 stack.callback(optimizer.register_step_post_hook(self._note).remove)
 
     def are_spent(self, optimizer: Any) -> bool:
         if (used := self._used.get(id(plain_optimizer(optimizer)))) is None:
             return False
         parameter, gradient, version = used
-        return parameter.grad is not None and parameter.grad is gradient() and parameter.grad._version == version
+        return parameter.grad is not None and parameter.grad is gradient() and write_count(parameter.grad) == version
 
     def _note(self, optimizer: Any, *_: object) -> None:
         # From the end, where the parameters that train usually are.
         for group in reversed(optimizer.param_groups):
             for parameter in reversed(group["params"]):
                 if (gradient := parameter.grad) is not None:
-                    self._used[id(optimizer)] = parameter, weakref.ref(gradient), gradient._version
+                    self._used[id(optimizer)] = parameter, weakref.ref(gradient), write_count(gradient)
                     return
 
 
@@ -48,14 +53,13 @@ class Gradients:
     zeros: list[str] = field(default_factory=list)
 
 
-def sort_gradients(
-    state: TrainingState, parameters: Mapping[str, Mapping[str, torch.Tensor]], ranks: Ranks
-) -> Gradients:
+def capture(live: LiveState, parameters: Parameters, ranks: Ranks) -> Gradients:
     """A collective. Without a ``Run`` nothing tells pending from spent, and none is stored."""
-    found, watch = Gradients(), state._run.gradients
+    refuse_unreduced(live.model)
+    found, watch = Gradients(), live.run.gradients
     for owner, named in parameters.items():
         present = {name: value.grad for name, value in named.items() if value.grad is not None}
-        fresh = watch is not None and not watch.are_spent(state._optimizers[owner])
+        fresh = watch is not None and not watch.are_spent(live.optimizers[owner])
         pending = fresh and any(value.is_sparse or bool(local_part(value).any()) for value in present.values())
         if ranks.maximum([pending])[0]:
             for name, value in present.items():
@@ -66,9 +70,35 @@ def sort_gradients(
     return found
 
 
-def restore_gradients(state: TrainingState, pending: Mapping[str, torch.Tensor], zeros: Iterable[str]) -> None:
+def refuse_unreduced(model: torch.nn.Module) -> None:
+    if any(holds_unreduced_gradients(module) for _, module in walk(model)):
+        raise UsageError(
+            "FSDP2 holds gradients that it has not reduced, which cannot be saved. Call step_end, epoch_end "
+            "and save only after a backward pass with gradient sync on, or leave the sync on throughout."
+        )
+
+
+def need_averaging(live: LiveState, saved: Sequence[RankState | None]) -> bool:
+    """Whether ranks saved gradients of their own for parameters that are sharded now."""
+    names = {name for own in saved if own is not None for name in own.gradients}
+    return bool(names) and any(
+        is_dtensor(value) for named in parameters_of(live).values() for name, value in named.items() if name in names
+    )
+
+
+def averaged(saved: Sequence[RankState | None]) -> dict[str, torch.Tensor]:
+    """Ranks average their gradients, so the mean on every rank amounts to the same step."""
+    mean: dict[str, torch.Tensor] = {}
+    for own in filter(None, saved):
+        for name, gradient in own.gradients.items():
+            share = gradient / len(saved)
+            mean[name] = mean[name] + share if name in mean else share
+    return mean
+
+
+def restore(live: LiveState, pending: Mapping[str, torch.Tensor], zeros: Iterable[str]) -> None:
     zero = set(zeros)
-    for parameters in optimized_parameters(state).values():
+    for parameters in parameters_of(live).values():
         for name, parameter in parameters.items():
             gradient = like(pending.get(name), parameter)
             if gradient is None:

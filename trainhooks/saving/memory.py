@@ -1,30 +1,14 @@
-"""Host memory: how much more this process may use, and how to fill it quickly."""
+"""How much more host memory this process may use."""
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import torch
-
-from trainhooks.tensors.identity import is_dense
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
-_HUGE_PAGE = 2 << 20
-
-
-def quick_clone(tensor: torch.Tensor) -> torch.Tensor:
-    """``tensor.clone()``, on huge pages where Linux has them: filling new memory is mostly page faults."""
-    if not (is_dense(tensor) and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")):
-        return tensor.clone()
-    copy = torch.empty_like(tensor)
-    start = copy.data_ptr() - copy.data_ptr() % mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(copy.nbytes), mmap.MADV_HUGEPAGE)
-    return copy.copy_(tensor)
 
 
 def available_bytes() -> int:

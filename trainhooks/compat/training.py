@@ -1,0 +1,47 @@
+"""What torch's optimizers, DDP, FSDP2 and DTensor know about a training step, and offer no public way to ask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Autograd's count of in-place changes, by which a gradient shows that a backward pass has added to it."""
+    return tensor._version
+
+
+def takes_step_hooks(optimizer: Any) -> bool:
+    """Some optimizers skip ``Optimizer.__init__``, and so inherit a ``register_step_post_hook`` that fails."""
+    return hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it was stepped first, when a resumed epoch has no batches left."""
+    optimizer._opt_called = True
+
+
+def will_move_buckets(wrapper: Any) -> bool:
+    """Whether DDP has yet to reorder its buckets, which it does once, after a process's first step."""
+    rebuilds = wrapper.static_graph or not wrapper.find_unused_parameters
+    return rebuilds and not wrapper._has_rebuilt_buckets
+
+
+def holds_unreduced_gradients(module: Any) -> bool:
+    """While its sync is off, FSDP2 keeps gradients to itself, and ``.grad`` shows nothing of them."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return False
+    fsdp, held = module._get_fsdp_state(), []
+    for group in filter(None, getattr(fsdp, "_fsdp_param_groups", None) or [fsdp._fsdp_param_group]):
+        held.append(group._partial_reduce_output)
+        for parameter in group.fsdp_params:
+            whole = getattr(parameter, "_unsharded_param", None)
+            held += [parameter.unsharded_accumulated_grad, getattr(whole, "grad", None)]
+    return any(gradient is not None for gradient in held)
+
+
+def with_local_part(sharded: Any, local: torch.Tensor) -> torch.Tensor:
+    """A DTensor like ``sharded`` around a host copy of its shard. ``from_local`` would move that back to the device."""
+    copy: torch.Tensor = type(sharded)(local, sharded._spec, requires_grad=False)
+    return copy

@@ -1,0 +1,1 @@
+"""How a snapshot becomes files, and the one reader that turns those files back into values."""

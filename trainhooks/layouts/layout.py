@@ -1,0 +1,140 @@
+"""What every layout does alike: one commit, within which each rank writes its files."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
+
+import torch
+
+from trainhooks import storage
+from trainhooks.errors import UsageError
+from trainhooks.folder import commit
+from trainhooks.folder.catalogue import Record
+from trainhooks.formats import plain, trainer_state
+from trainhooks.formats.manifest import RANK, Manifest, StoredFile, is_safe_suffix
+from trainhooks.formats.torch_writer import write as write_torch_file
+from trainhooks.formats.trainer_state import RankState
+from trainhooks.layouts.codec import Codec, is_overridden, own_readers
+from trainhooks.layouts.snapshot import Snapshot
+from trainhooks.ranks import Ranks
+
+RANKS_FOLDER = "_trainer_state.ranks"
+# A few ranks with little more than their random state send it to the leader, so that their checkpoint stays a pair.
+# All of them together send no more than this.
+_MAX_SENT_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Written:
+    """The files that one rank wrote, and whether the weights in them are finite."""
+
+    files: list[StoredFile]
+    finite: bool = True
+
+
+class Layout(abc.ABC):
+    """A subclass says which files hold the model and the shared trainer state, and writes them."""
+
+    # Whether every rank writes weights, and so holds a copy of them and must reach the folder.
+    is_sharded = False
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+
+    def check(self, weights: Mapping[str, Any]) -> None:
+        """Refuse now what a save would refuse later."""
+        suffixes = (self.codec.model_suffix, self.codec.trainer_state_suffix)
+        if suffixes[0] == suffixes[1] or not all(is_safe_suffix(suffix) and "/" not in suffix for suffix in suffixes):
+            raise UsageError(f"The file suffixes {suffixes} must differ, start with '.' or '_', and not be '.json'.")
+
+    def check_reach(self, folder: str, cut_off: list[int]) -> None:
+        if cut_off and self.is_sharded:
+            raise UsageError(
+                f"Ranks {cut_off} do not see the writer's {folder}, and {type(self.codec).__name__} writes "
+                "from every rank. Use a shared disk or a bucket, or CheckpointProcessor, which needs neither."
+            )
+
+    def arrange(self, snapshot: Snapshot) -> Snapshot:
+        """Bring each tensor to the rank that will write it. A collective, on the training thread."""
+        return snapshot
+
+    def commit(self, snapshot: Snapshot, prefix: str) -> Record:
+        """Write the checkpoint, atomically and durably. A collective, on any thread."""
+        ranks, own_files = snapshot.ranks, self._rank_files(snapshot, storage.parent(prefix))
+
+        def write(target: str) -> Manifest:
+            # The leader's commit decides where the files go, once it has claimed their names.
+            target = ranks.broadcast(target)
+            own = ranks.together(lambda: _write_own(snapshot, target, own_files))
+            shared = ranks.together(lambda: self.write_shared(_with_sent_ranks(snapshot, own_files), target))
+            written = ranks.gather(Written([*shared.files, *own], shared.finite))
+            files = sorted((file for part in written for file in part.files), key=lambda file: file.suffix)
+            return snapshot.manifest(files, all(part.finite for part in written), own_readers(self.codec))
+
+        def take_part() -> Any:
+            suffixes = [*self.suffixes(ranks), *own_files.values()]
+            return commit.commit(prefix, suffixes, write) if ranks.is_leader else write("")
+
+        record: Record = ranks.broadcast(ranks.together(take_part))
+        return record
+
+    @abc.abstractmethod
+    def suffixes(self, ranks: Ranks) -> list[str]:
+        """Of all the files that ``write_shared`` writes, on any rank."""
+
+    @abc.abstractmethod
+    def write_shared(self, snapshot: Snapshot, prefix: str) -> Written:
+        """Write this rank's part of the model and of the shared trainer state. A collective."""
+
+    def _rank_files(self, snapshot: Snapshot, folder: str) -> dict[int, str]:
+        """The ranks that write their own state, with the suffix of each one's file. The others send it."""
+        ranks, cut_off = snapshot.ranks, snapshot.folders.cut_off(folder, snapshot.ranks)
+        self.check_reach(folder, cut_off)
+        # A processor that writes the trainer state itself expects all of it, and may be there to encrypt it.
+        if ranks.world_size == 1 or is_overridden(self.codec, "save_trainer_state"):
+            return {}
+        is_large = self.is_sharded or _size(snapshot.own) > _MAX_SENT_BYTES // ranks.world_size
+        writes = ranks.gather_all(is_large and not ranks.is_leader and ranks.rank not in cut_off)
+        return {rank: f"{RANKS_FOLDER}/{rank}.pth" for rank, does in enumerate(writes) if does}
+
+
+def write_file(
+    snapshot: Snapshot,
+    prefix: str,
+    suffix: str,
+    role: str,
+    produce: Callable[[BinaryIO], object],
+    rank: int | None = None,
+) -> StoredFile:
+    return StoredFile(role, suffix, storage.write(prefix + suffix, produce, snapshot.cancelled), rank)
+
+
+def _size(own: RankState) -> int:
+    """Roughly how many bytes it takes in a file."""
+    return sum(
+        leaf.numel() * leaf.itemsize if isinstance(leaf, torch.Tensor) else len(leaf) if isinstance(leaf, str) else 8
+        for _, leaf in plain.leaves(vars(own))
+    )
+
+
+def _with_sent_ranks(snapshot: Snapshot, own_files: Mapping[int, str]) -> Snapshot:
+    """On the leader, the trainer state takes in its own part and that of each rank without a file."""
+    ranks, own = snapshot.ranks, snapshot.own
+    if len(own_files) == ranks.world_size - 1:
+        parts = [own if rank == ranks.leader else None for rank in range(ranks.world_size)]
+    else:
+        if not ranks.is_leader and ranks.rank not in own_files:
+            # A pickled tensor would land on the sender's device, and a view would bring its whole storage.
+            own = replace(own, **plain.map_tensors(vars(own), lambda tensor: tensor.to("cpu", copy=True)))
+        parts = ranks.gather(None if ranks.rank in own_files else own)
+    return replace(snapshot, trainer=replace(snapshot.trainer, ranks=tuple(parts)))
+
+
+def _write_own(snapshot: Snapshot, prefix: str, own_files: Mapping[int, str]) -> list[StoredFile]:
+    if (suffix := own_files.get(rank := snapshot.ranks.rank)) is None:
+        return []
+    tree = trainer_state.encode_rank(snapshot.own)
+    return [write_file(snapshot, prefix, suffix, RANK, lambda file: write_torch_file(file, tree), rank)]

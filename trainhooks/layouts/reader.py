@@ -1,0 +1,202 @@
+"""The one reader of our own checkpoints, in any layout and format version. It reads only what it has verified."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from trainhooks.errors import DamageError
+from trainhooks.folder.catalogue import Record
+from trainhooks.formats import plain, trainer_state
+from trainhooks.formats.lazy import LazyWeights
+from trainhooks.formats.manifest import COPY, MODEL, RANK, TRAINER_STATE, StoredFile
+from trainhooks.formats.trainer_state import StoredState
+from trainhooks.layouts import codec as codecs
+from trainhooks.layouts.access import Files
+from trainhooks.layouts.codec import Codec
+from trainhooks.layouts.sharded import FOLDERS, METADATA, PLACEHOLDER, REST, TORCH_METADATA, is_sharded
+from trainhooks.ranks import Ranks
+from trainhooks.tensors.identity import is_dtensor
+from trainhooks.tensors.names import set_metadata
+
+log = logging.getLogger(__name__)
+
+
+class Reader:
+    """Its files stay open until ``stack`` closes. Methods that take ``ranks`` are collectives.
+
+    Without a ``codec``, files are read as the library's own processors write them, and ``mapped`` says whether their
+    tensors may be views of the files.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        stack: contextlib.ExitStack,
+        codec: Codec | None = None,
+        *,
+        trusted: bool = False,
+        mapped: bool = True,
+    ) -> None:
+        self.record = record
+        self._files, self._sharded = Files(record, stack), is_sharded(record)
+        self._read = functools.partial(_read, self._files, codec, trusted=trusted, mapped=mapped)
+        self._trainer_suffix = trainer_state_suffix(record)
+
+    def open_everywhere(self, ranks: Ranks, *, all_state: bool) -> None:
+        """Verify all that the ranks are about to read, and so raise any damage on all of them."""
+        # The trainer state also holds the skipped tensors' fingerprints, and a sharded model's module versions.
+        needs_trainer_state = all_state or self._sharded or self.record.manifest.skipped
+        wanted = [
+            file
+            for file in self.record.files(MODEL, TRAINER_STATE, COPY)
+            if all_state or file.role == MODEL or (needs_trainer_state and file.suffix == self._trainer_suffix)
+        ]
+
+        def wanted_by(rank: int) -> list[StoredFile]:
+            return [file for file in wanted if not self._sharded or (file.rank or 0) % ranks.world_size == rank]
+
+        self._files.check_everywhere(wanted_by, ranks, send=not self._sharded)
+
+    def weights(self, receivers: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+        """The model's state dict. A sharded checkpoint gives each sharded tensor in ``receivers`` only its shard."""
+        if not self._sharded:
+            weights: Mapping[str, Any] = plain.decode(self._read(self.record.files(MODEL)[0].suffix, MODEL))
+            return weights
+        if receivers is None:
+            lazy = self.lazy_weights()
+            tied = {id(value): value for value in lazy.outline.values()}
+            read = {key: lazy.fetch(value) for key, value in tied.items()}
+            return set_metadata(
+                OrderedDict((name, read[id(value)]) for name, value in lazy.outline.items()), self._versions
+            )
+        shards = self.shards(MODEL)
+        values = OrderedDict((key, plain.decode(shards.value(key, receivers.get(key)))) for key in shards.keys)
+        shards.fill()
+        return set_metadata(values, self._versions)
+
+    def lazy_weights(self) -> LazyWeights:
+        """A sharded model's state dict, whose tensors are put together only when they are asked for."""
+        self._files.check(self.record.files(MODEL))
+        outline, fetch = self.shards(MODEL).outline()
+        outline.update({alias: outline[owner] for alias, owner in self._model_facts.ties.items()})
+        return set_metadata(LazyWeights(outline, fetch), self._versions)
+
+    def skipped(self) -> Mapping[str, str]:
+        """The fingerprint of each tensor that the checkpoint left out."""
+        return self.trainer_state().skipped if self.record.manifest.skipped else {}
+
+    @functools.cached_property
+    def trainer_tree(self) -> Any:
+        """The trainer-state file as it is stored. A sharded checkpoint's has placeholders for its sharded tensors."""
+        return self._read(self._trainer_suffix, TRAINER_STATE)
+
+    def trainer_state(self, shards: Shards | None = None) -> StoredState:
+        """With ``shards``, each placeholder becomes a stand-in that they can turn into its tensor."""
+        tree = self.trainer_tree if shards is None else shards.with_stand_ins(self.trainer_tree)
+        return trainer_state.parse(tree, self.record.path)
+
+    def with_ranks(self, stored: StoredState, ranks: Ranks, wanted_by: Callable[[int], Collection[int]]) -> StoredState:
+        """``stored`` with the state of those ranks that this one wants, from the files that they wrote."""
+        by_rank = {file.rank: file for file in self.record.files(RANK)}
+        if not by_rank:
+            return stored
+
+        def files_of(rank: int) -> list[StoredFile]:
+            return [by_rank[wanted] for wanted in wanted_by(rank) if wanted in by_rank]
+
+        def read() -> StoredState:
+            found = {
+                file.rank: trainer_state.parse_rank(self._read(file.suffix, RANK), self.record.path + file.suffix)
+                for file in files_of(ranks.rank)
+            }
+            return replace(stored, ranks=tuple(found.get(rank, own) for rank, own in enumerate(stored.ranks)))
+
+        self._files.check_everywhere(files_of, ranks, send=True)
+        return ranks.together(read)
+
+    def shards(self, role: str) -> Shards:
+        return Shards(self._files, role, self._read)
+
+    @property
+    def _versions(self) -> Mapping[str, Any] | None:
+        return self._model_facts.module_versions
+
+    @functools.cached_property
+    def _model_facts(self) -> StoredState:
+        try:
+            return self.trainer_state()
+        except DamageError as error:
+            log.warning("The weights of %s are read without ties and module versions: %s", self.record.path, error)
+            return StoredState()
+
+
+def trainer_state_suffix(record: Record) -> str:
+    return REST if is_sharded(record) else record.files(TRAINER_STATE)[0].suffix
+
+
+def _read(files: Files, codec: Codec | None, suffix: str, role: str, *, trusted: bool, mapped: bool) -> Any:
+    name, writer = files.record.path + suffix, files.record.manifest.readers.get(role)
+    codec = None if role == RANK else codec
+    return codecs.read(files[suffix], name, role, codec, writer, trusted=trusted, mapped=mapped)
+
+
+class Shards:
+    """One folder of a sharded checkpoint. It gives each tensor whole, or as this rank's shard."""
+
+    def __init__(self, files: Files, role: str, read: Callable[[str, str], Any]) -> None:
+        # Importing torch.distributed.checkpoint takes a second, and few reads need it.
+        from trainhooks.formats import dcp
+
+        suffix = f"{FOLDERS[role]}/{METADATA if files.record.manifest.version > 1 else TORCH_METADATA}"
+        self._dcp, self._metadata = dcp, dcp.read_metadata(files[suffix], files.record.path + suffix)
+        self._open_part: dcp.OpenPart = lambda name: files[f"{FOLDERS[role]}/{name}"]
+        if role in files.record.manifest.readers:
+            self._open_part = functools.cache(lambda name: read(f"{FOLDERS[role]}/{name}", role))
+        self.keys = list(self._metadata.state_dict_metadata)
+        self._targets: dict[str, torch.Tensor] = {}
+        self._stand_ins: dict[int, tuple[torch.Tensor, str]] = {}
+
+    def value(self, key: str, receiver: object = None) -> Any:
+        """The value at ``key``. A shard for a sharded ``receiver`` is empty until ``fill`` is called."""
+        item: Any = self._metadata.state_dict_metadata[key]
+        if (
+            not is_dtensor(receiver)
+            or getattr(item, "size", None) != receiver.shape
+            or any(placement.is_partial() for placement in receiver.placements)
+        ):
+            return self._dcp.read_value(self._metadata, self._open_part, key)
+        self._targets[key] = torch.empty_like(receiver, dtype=item.properties.dtype, requires_grad=False)
+        return self._targets[key]
+
+    def fill(self) -> None:
+        self._dcp.read_into(self._metadata, self._open_part, self._targets)
+
+    def outline(self) -> tuple[OrderedDict[str, Any], Callable[[Any], Any]]:
+        tree, fetch = self._dcp.outline(self._metadata, lambda key: plain.decode(self.value(key)))
+        return OrderedDict(tree), fetch
+
+    def with_stand_ins(self, tree: Any) -> Any:
+        """Put a meta tensor in the place of each placeholder, changing the dicts of ``tree``."""
+        if type(tree) in (list, tuple):
+            return type(tree)(map(self.with_stand_ins, tree))
+        if isinstance(tree, dict) and PLACEHOLDER in tree:
+            stand_in = torch.empty(1, device="meta")
+            self._stand_ins[id(stand_in)] = stand_in, tree[PLACEHOLDER]
+            return stand_in
+        if isinstance(tree, dict):
+            # Not update(), which on a Counter adds.
+            for key, value in list(tree.items()):
+                tree[key] = self.with_stand_ins(value)
+        return tree
+
+    def key_of(self, tensor: torch.Tensor) -> str | None:
+        """The key that a stand-in stands for; None for any other tensor."""
+        return self._stand_ins[id(tensor)][1] if id(tensor) in self._stand_ins else None

@@ -1,0 +1,164 @@
+"""One launch of a run, from entering its block to leaving it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from dataclasses import replace
+
+from trainhooks.compat import vector_math
+from trainhooks.errors import DamageError
+from trainhooks.folder.catalogue import Checkpoint
+from trainhooks.folder.ownership import latest_rules
+from trainhooks.folder.retention import best_records
+from trainhooks.formats.manifest import Ranking, Retention
+from trainhooks.hooks.context import HookContext
+from trainhooks.hooks.requests import ABORT, StartPolicy, Wishes
+from trainhooks.layouts.access import SharedFolders
+from trainhooks.processors.processor import CheckpointProcessor, layout_of
+from trainhooks.ranks import Ranks
+from trainhooks.run.pitfalls import Pitfalls
+from trainhooks.run.position import LoopPosition
+from trainhooks.run.resume import origin_of_launch, start
+from trainhooks.run.safe_points import Point, SafePoints
+from trainhooks.run.stages import Stages
+from trainhooks.saving.publish import Publisher
+from trainhooks.saving.saver import Destination, Saver
+from trainhooks.saving.store import Store
+from trainhooks.saving.whole_weights import put_back_base
+from trainhooks.state.capture import check_savable
+from trainhooks.state.live import RunParts
+from trainhooks.state.parts.gradients import GradientWatch
+from trainhooks.state.training import TrainingState, live_state
+
+log = logging.getLogger(__name__)
+
+
+class Launch:
+    """The parts of a run that exist only within its block. All that it changes is put back when ``stack`` closes."""
+
+    def __init__(
+        self,
+        directory: str,
+        state: TrainingState,
+        processor: CheckpointProcessor,
+        stages: Stages,
+        position: LoopPosition,
+        stack: contextlib.ExitStack,
+        *,
+        background: bool,
+    ) -> None:
+        vector_math.warm_up()
+        self._state, self._processor, self._stages, self._wishes = state, processor, stages, Wishes()
+        self._ranks = ranks = stack.enter_context(Ranks.connect(processor.should_save_on_rank))
+        writer_ranks = stack.enter_context(Ranks.connect(processor.should_save_on_rank))
+        live, savers = live_state(state), list[Saver]()
+        live.run = RunParts(ranks, stages.stateful, position, GradientWatch(live.optimizers.values(), stack))
+        # These refer to each other, and would keep the model in memory until a full garbage collection.
+        for release in (self._wishes.last_calls.clear, position.close, lambda: setattr(live, "run", RunParts())):
+            stack.callback(release)
+        # Ranks that started a second apart may each have made up another name. The leader's stands.
+        directory = ranks.broadcast(directory)
+        self.context = context = HookContext(
+            directory, state, ranks, position, self._wishes, lambda: savers[0] if savers else None
+        )
+        ranks.together(lambda: self._begin_hooks(stack))
+        self.check_savable()
+        self._to = self._open_folder(directory, stack)
+        self.pitfalls = Pitfalls(live, speaks=ranks.is_leader)
+        self.pitfalls.check_objects(stages.hooks)
+        if not self._to.store.is_used:
+            self.pitfalls.check_folder(directory)
+        started = start(self._to, state, ranks, self._wishes.start or StartPolicy(), stack)
+        origin = ranks.on_leader(lambda: origin_of_launch(self._to.store, started))
+        savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background))
+        stack.push(lambda kind, error, trace: _close_saver(saver, error))
+        self.points = SafePoints(saver, ranks, stages, context, self._wishes, position)
+        position.note_saved()
+        if started.report is not None:
+            context.resumed_from, context.metrics = started.report.path, dict(state.metrics)
+            if not started.own:
+                # What ended the other run does not end this one, whose folder has nothing yet.
+                position.finished_by, position.unsaved, position.saved = None, position.step > 0, None
+            elif position.finished_by is not None and ranks.is_leader:
+                log.info(
+                    "This run has ended (%s). To train on, use a new folder and resume_from.", position.finished_by
+                )
+            ranks.together(lambda: [stage(context) for stage in stages.after_load])
+
+    def check_savable(self) -> None:
+        check_savable(live_state(self._state), self._ranks, layout_of(self._processor).check)
+
+    def finish(self) -> None:
+        """Training has ended well: the last save, whole outputs, and the best weights if they were asked for."""
+        self.points.agree(Point.BLOCK_END)
+        self.points.wait()
+        for stage in self._stages.after_run:
+            stage(self.context)
+        self.points.reach(Point.BLOCK_END)
+        self.points.wait()
+        if self.context.progress.step and not self._to.store.records:
+            self.pitfalls.nothing_saved()
+        self._to.publisher.complete(self._to.store.records, self._ranks)
+        if self._wishes.restore_best is not None:
+            self._restore_best(self._wishes.restore_best)
+        for call in self._wishes.last_calls:
+            self._ranks.together(call)
+
+    def _begin_hooks(self, stack: contextlib.ExitStack) -> None:
+        for hook in self._stages.hooks:
+            stack.callback(hook.close)
+            hook.before_run(self.context)
+        self._wishes.has_started = True
+
+    def _open_folder(self, directory: str, stack: contextlib.ExitStack) -> Destination:
+        ranks, layout, folders = self._ranks, layout_of(self._processor), SharedFolders()
+        store = Store(directory, ranks, stack)
+        layout.check_reach(directory, cut_off := folders.cut_off(directory, ranks))
+        if cut_off and not store.is_used:
+            store.check_other_disks()
+        rules = _with_earlier_rankings(self._wishes.rules, store, speaks=ranks.is_leader)
+        publisher = Publisher(directory, self._processor, self._state, rules)
+        ranks.on_leader(lambda: publisher.prepare(store.records))
+        return Destination(self._processor, store, publisher, folders, rules, self._wishes.policy)
+
+    def _restore_best(self, ranking: Ranking) -> None:
+        def load(checkpoint: Checkpoint) -> None:
+            record = next(record for record in best if record.path == checkpoint.path)
+            put_back_base(self._processor, record, live_state(self._state), self._ranks)
+            self._processor.load_checkpoints(checkpoint, self._state, load_all_state=False)
+            log.info("Restored the weights of %s, the best by %s.", checkpoint.name, ranking.metric_key)
+
+        def none_whole(errors: list[DamageError]) -> DamageError:
+            return DamageError(
+                f"The best weights by {ranking.metric_key} cannot be restored. {' '.join(map(str, errors))} "
+                "Restore them from a copy, or run again to have the damaged files set aside."
+            )
+
+        if best := best_records(self._to.store.records, ranking):
+            self._to.store.load_first(best, load, none_whole)
+        else:
+            log.warning("No checkpoint has a score for %s, so the model keeps its last weights.", ranking.metric_key)
+
+
+def _with_earlier_rankings(rules: Retention, store: Store, *, speaks: bool) -> Retention:
+    """One launch without a ``BestCheckpointHook`` must not cost the run its best checkpoints."""
+    now = {ranking.metric_key: ranking for ranking in rules.best}
+    for ranking in latest_rules(store.records).best:
+        if now.setdefault(ranking.metric_key, ranking).rule != ranking.rule and speaks:
+            log.warning(
+                "%s was ranked by %s until now, and its former best may be pruned.", ranking.metric_key, ranking.rule
+            )
+    return replace(rules, best=tuple(now.values()))
+
+
+def _close_saver(saver: Saver, error: BaseException | None) -> None:
+    aborted = isinstance(error, KeyboardInterrupt) and error.args == (ABORT,)
+    if isinstance(error, KeyboardInterrupt) and saver.is_busy and not aborted:
+        log.warning("Waiting for the save in flight. Another Ctrl-C drops it.")
+    failure = saver.close(cancel=aborted)
+    if failure is None or failure is error:
+        return
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        raise failure
+    log.error("The save that was in flight failed too: %s", failure)

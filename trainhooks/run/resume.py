@@ -1,0 +1,110 @@
+"""What a launch starts from: the run's own newest good checkpoint, else ``resume_from``, else the initializer."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import uuid
+from dataclasses import dataclass
+
+from trainhooks import storage
+from trainhooks.errors import UsageError
+from trainhooks.folder.ownership import folder_mark, latest_origin
+from trainhooks.formats.manifest import Origin, Progress
+from trainhooks.hooks.requests import StartPolicy
+from trainhooks.processors.processor import note_base
+from trainhooks.ranks import Ranks
+from trainhooks.saving.saver import Destination
+from trainhooks.saving.store import Store
+from trainhooks.state.parts.optimizers import plain_optimizer
+from trainhooks.state.restore import LoadReport
+from trainhooks.state.secrets import without_secrets
+from trainhooks.state.training import TrainingState, live_state
+from trainhooks.weights.frozen import assert_skipped_parameters_are_frozen
+
+log = logging.getLogger(__name__)
+
+_MAX_CHANGES = 10
+
+
+@dataclass(frozen=True)
+class Start:
+    """``report`` is None for a fresh start. ``own`` says that the run's own folder was resumed."""
+
+    report: LoadReport | None
+    own: bool
+
+
+def start(
+    to: Destination, state: TrainingState, ranks: Ranks, policy: StartPolicy, stack: contextlib.ExitStack
+) -> Start:
+    processor, store, live = to.processor, to.store, live_state(state)
+    own, source, skipped = store.is_used, policy.resume_from, processor.skip_saving_parameters
+    if own and not policy.resume:
+        raise UsageError(
+            f"{store.directory} already holds checkpoints, and resume is off. Use a new folder, or turn resume on."
+        )
+    ranks.together(lambda: assert_skipped_parameters_are_frozen(state.model, skipped))
+    needs_base = bool(skipped) or any(record.manifest.skipped for record in store.records[-1:])
+    again = needs_base if policy.initialize_after_preemption is None else policy.initialize_after_preemption
+    initializer = policy.initializer
+    if initializer is not None and (again or not (own or source)):
+        ranks.together(lambda: processor.initialize_model(state.model, initializer, may_set_skipped=again))
+
+    def load_source() -> LoadReport:
+        assert source is not None
+        return processor.load_checkpoints(source, state, load_all_state=policy.load_all_state, strict=policy.strict)
+
+    # Weights alone are a starting point, like an initializer: they are the base that skipped tensors come from.
+    sets_base = source is not None and not policy.load_all_state and again
+    report = load_source() if sets_base else None
+    ranks.together(lambda: note_base(processor, live))
+    if live.base is not None and to.rules.best:
+        optimizers = [plain_optimizer(optimizer) for optimizer in live.optimizers.values()]
+        live.base.keep_originals([item for item in optimizers if hasattr(item, "register_step_pre_hook")], stack)
+    if own:
+        report = store.load_newest(lambda item: processor.load_checkpoints(item, state, strict=policy.strict))
+        for ranking in to.rules.best:
+            store.check_best(ranking)
+        store.records = to.tidy(store.records, ranks)
+    elif source is not None and not sets_base:
+        report = load_source()
+    if ranks.is_leader:
+        _log_start(store, report, state.progress if own or policy.load_all_state else None)
+    return Start(report, own)
+
+
+def origin_of_launch(store: Store, started: Start) -> Origin:
+    """What each checkpoint of this launch says about where it came from."""
+    before, loaded = latest_origin(store.records), started.report and started.report.path
+    return Origin(
+        run=before.run or uuid.uuid4().hex,
+        launch=before.launch + 1,
+        folder=folder_mark(store.directory),
+        resumed_from=storage.basename(loaded) if loaded and started.own else None,
+        parent=without_secrets(loaded) if loaded and not started.own else before.parent,
+    )
+
+
+def _log_start(store: Store, report: LoadReport | None, progress: Progress | None) -> None:
+    """``progress`` is None where only weights were loaded."""
+    if report is None:
+        log.info("Starting afresh in %s.", store.directory)
+        return
+    caveats = list(report.caveats)
+    if store.records and not store.records[-1].manifest.finite:
+        finite = [record.path for record in store.records if record.manifest.finite]
+        caveats += [f"to go back, use a new folder and resume_from={finite[-1]!r}"] if finite else []
+    lines = [
+        f"Resumed from {report.path}: step {progress.step}, epoch {progress.epoch}, batch {progress.batch}."
+        if progress is not None
+        else f"Starting from the weights of {report.path}.",
+        f"Restored: {', '.join(report.restored)}.",
+    ]
+    if changes := list(report.config_changes):
+        if len(changes) > _MAX_CHANGES:
+            changes[_MAX_CHANGES:] = [f"and {len(changes) - _MAX_CHANGES} more"]
+        lines.append(f"Config changed since: {'; '.join(changes)}. Restored objects keep their stored settings.")
+    if caveats:
+        lines.append(f"Note: {'; '.join(caveats)}.")
+    log.log(logging.WARNING if caveats else logging.INFO, "%s", "\n  ".join(lines))

@@ -1,0 +1,109 @@
+"""Keep a run's output folders up to date with its checkpoints."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+
+from trainhooks import storage
+from trainhooks.errors import DamageError, UsageError
+from trainhooks.folder import outputs
+from trainhooks.folder.catalogue import Record
+from trainhooks.folder.verify import verify
+from trainhooks.formats.manifest import MODEL, Retention
+from trainhooks.layouts.codec import is_overridden, own_readers
+from trainhooks.processors.output_files import files_in, scratch_folder
+from trainhooks.processors.processor import CheckpointProcessor
+from trainhooks.ranks import Ranks
+from trainhooks.saving.store import tried_again_later
+from trainhooks.saving.whole_weights import whole_weights
+from trainhooks.state.training import TrainingState, live_state
+
+log = logging.getLogger(__name__)
+
+
+class Publisher:
+    """``complete`` is a collective. The other methods run on the leader alone."""
+
+    def __init__(self, directory: str, processor: CheckpointProcessor, state: TrainingState, rules: Retention) -> None:
+        self._directory, self._processor, self._state, self._rules = directory, processor, state, rules
+        self._weights_name = outputs.weights_name(processor.model_suffix)
+        self._extras: dict[str, bytes] = {}
+        # The outputs whose weights this launch has put there, and so need not check.
+        self._placed: set[str] = set()
+
+    def prepare(self, records: Sequence[Record]) -> None:
+        """Collect the files that go with the weights, and refuse a folder in which they would replace the user's."""
+        with scratch_folder(self._directory) as scratch:
+            self._processor.prepare_output(self._state, scratch)
+            self._extras = files_in(scratch)
+        for name in outputs.output_names(self._rules):
+            folder, files = storage.join(self._directory, name), [*self._extras, self._weights_name]
+            outputs.clear_temporaries(folder)
+            outputs.reclaim(
+                folder, files, [item for item in records if name in outputs.output_names(item.manifest.retention)]
+            )
+            outputs.refuse_foreign_files(folder, files)
+
+    def link(self, records: Sequence[Record]) -> None:
+        """Point each output at its checkpoint. One that is partial or sharded gets no weights until ``complete``."""
+        for name, record in outputs.output_sources(records, self._rules).items():
+            folder, weights = storage.join(self._directory, name), outputs.linkable_weights(record)
+            place = None if weights is None else partial(self._link_weights, folder, record, weights.digest)
+            weights_name = self._weights_name if weights is None else outputs.weights_name(weights.suffix)
+            with tried_again_later(f"Could not update {name}/"):
+                outputs.publish(folder, record, self._extras, weights_name, place, record.manifest.readers.get(MODEL))
+            if weights is not None and folder in self._placed and is_overridden(self._processor, "link"):
+                _check_survived_link(record)
+
+    def complete(self, records: Sequence[Record], ranks: Ranks) -> None:
+        """At the run's end, leave whole and undamaged weights in every output."""
+        ranks.on_leader(lambda: self._replace_damaged(records))
+        for name, record in outputs.output_sources(records, self._rules).items():
+            if outputs.linkable_weights(record) is None:
+                self._write_whole(storage.join(self._directory, name), record, ranks)
+
+    def _link_weights(self, folder: str, record: Record, digest: storage.Digest, path: str) -> storage.Digest | None:
+        self._placed.add(folder)
+        if not is_overridden(self._processor, "link"):
+            self._processor.link(record.checkpoint, folder)
+            return digest
+        # The old weights may be a hardlink to a checkpoint, which an override that opens the file would overwrite.
+        storage.remove(path)
+        self._processor.link(record.checkpoint, folder)
+        return storage.digest_at(path) if storage.kind(path) == "file" else None
+
+    def _write_whole(self, folder: str, record: Record, ranks: Ranks) -> None:
+        if ranks.on_leader(lambda: outputs.has_weights(folder, record, self._weights_name)):
+            return
+        weights = whole_weights(self._processor, record, live_state(self._state), ranks)
+        place = partial(storage.write, produce=partial(self._processor.save_model_state, weights))
+        reader = own_readers(self._processor).get(MODEL)
+        ranks.on_leader(lambda: outputs.publish(folder, record, self._extras, self._weights_name, place, reader))
+
+    def _replace_damaged(self, records: Sequence[Record]) -> None:
+        for name in outputs.output_names(self._rules):
+            if (folder := storage.join(self._directory, name)) in self._placed:
+                continue
+            with tried_again_later(f"Could not check {name}/"):
+                try:
+                    outputs.verify_output(folder)
+                except DamageError:
+                    # The user may have changed the file on purpose, so it is kept.
+                    place = outputs.set_weights_aside(folder)
+                    log.warning(
+                        "The weights in %s had changed. They were moved to %s, and are made anew.", folder, place
+                    )
+                    self.link(records)
+
+
+def _check_survived_link(record: Record) -> None:
+    """Older checkpoints are about to be pruned in favour of this one."""
+    try:
+        verify(record, record.files(MODEL))
+    except DamageError as error:
+        raise UsageError(
+            f"The processor's link() has changed the checkpoint itself. {error} super().link() makes a hardlink: "
+            "remove that file before writing one of the same name."
+        ) from error

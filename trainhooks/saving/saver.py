@@ -1,0 +1,254 @@
+"""One save from top to bottom: capture and stage on the training thread, then commit, publish and prune off it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+
+from trainhooks import storage
+from trainhooks.errors import StorageError, UsageError
+from trainhooks.folder import retention
+from trainhooks.folder.catalogue import Checkpoint, Record
+from trainhooks.folder.commit import NameTakenError
+from trainhooks.folder.locate import locate_one
+from trainhooks.folder.ownership import name_for
+from trainhooks.formats.manifest import Origin, Retention
+from trainhooks.layouts.access import SharedFolders
+from trainhooks.layouts.snapshot import Occasion, Snapshot
+from trainhooks.processors.processor import CheckpointProcessor, layout_of
+from trainhooks.ranks import Ranks, RanksError
+from trainhooks.saving.publish import Publisher
+from trainhooks.saving.staging import HostBuffers, NoRoomError
+from trainhooks.saving.store import Store, prune, settled
+from trainhooks.state.capture import capture
+from trainhooks.state.training import TrainingState, live_state
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SaveOrder:
+    """``tolerated`` is how many saves in a row may have failed, this one included, without ending the run."""
+
+    reasons: tuple[str, ...]
+    epoch_end: bool
+    pinned: bool = False
+    optimizers: bool = True
+    tolerated: int = 0
+    urgent: bool = False
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a run's saves go, and under which rules."""
+
+    processor: CheckpointProcessor
+    store: Store
+    publisher: Publisher
+    folders: SharedFolders
+    rules: Retention
+    policy: retention.Policy | None
+
+    def tidy(self, records: list[Record], ranks: Ranks) -> list[Record]:
+        """Update the outputs, then prune, and return what is left. A collective."""
+
+        def on_leader() -> set[str]:
+            self.publisher.link(records)
+            return prune(retention.surplus(records, self.rules, self.policy), self.processor.remove_checkpoints)
+
+        removed = ranks.on_leader(on_leader)
+        return [record for record in records if record.path not in removed]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """The folder's records after a save. With an ``error``, the checkpoint may or may not be among them."""
+
+    records: list[Record]
+    saved: Record | None
+    error: Exception | None = None
+
+
+class Saver:
+    """One save is in flight at a time. Every rank makes the same calls in the same order.
+
+    ``ranks`` serves the training thread, and ``writer_ranks`` the writer.
+    """
+
+    def __init__(
+        self, state: TrainingState, to: Destination, origin: Origin, ranks: Ranks, writer_ranks: Ranks, background: bool
+    ) -> None:
+        self._state, self._to, self._origin, self._ranks, self._writer_ranks = state, to, origin, ranks, writer_ranks
+        self._layout = layout_of(to.processor)
+        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self._layout.is_sharded else 1
+        self.is_background = background
+        self._buffers = HostBuffers(sharers) if background else None
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="trainhooks-save")
+        # The save that was started and is yet to be settled, as it will be listed.
+        self.in_flight: Record | None = None
+        self._outcome: Future[_Outcome] = Future()
+        self._cancelled = threading.Event()
+        self._tolerated = self._failures = 0
+        # The prefixes of failed saves, under which the disk may differ from the records.
+        self._unsettled: list[str] = []
+        # When the latest save began, on the monotonic clock, and how long it held up the training thread.
+        self.started_at = self.stall_seconds = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return self.in_flight is not None and not self._outcome.done()
+
+    @property
+    def records(self) -> list[Record]:
+        """The folder's checkpoints, with the one in flight."""
+        return self._to.store.records if self.in_flight is None else self._to.store.with_added(self.in_flight)
+
+    def start(self, order: SaveOrder) -> None:
+        """Capture the state and set it on its way. The save before it has been settled."""
+        self.started_at = time.monotonic()
+        name = name_for(self._state.progress, epoch_end=order.epoch_end)
+        with _collector_paused():
+            snapshot = self._capture(order, name)
+            staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
+            # The original is freed before the writer starts: freeing a tensor gives up the GIL.
+            snapshot = staged or snapshot
+        draft = Record(storage.join(self._to.store.directory, name), snapshot.manifest())
+        self._cancelled, self._tolerated = snapshot.cancelled, order.tolerated
+        if staged is None:
+            outcome = self._write(snapshot, name)
+            self._outcome = Future()
+            self._outcome.set_result(outcome)
+        else:
+            self._outcome = self._writer.submit(self._write, snapshot, name)
+        self.in_flight = draft
+        self.stall_seconds = time.monotonic() - self.started_at
+
+    def settle(self, *, forgive: bool = False) -> Record | None:
+        """Wait for the save in flight and return it, or raise its error. None if it failed, and was allowed to."""
+        assert self.in_flight is not None
+        self._outcome.exception()  # A Ctrl-C during this wait leaves the save in flight.
+        name, self.in_flight, future, self._outcome = self.in_flight.name, None, self._outcome, Future()
+        outcome = future.result()
+        self._to.store.records = outcome.records
+        self._failures = 0 if outcome.error is None else self._failures + 1
+        if outcome.error is None:
+            return outcome.saved
+        if not isinstance(outcome.error, StorageError) or not (forgive or self._failures <= self._tolerated):
+            raise outcome.error
+        log.warning("%s was not saved (%d in a row). %s", name, self._failures, outcome.error)
+        return None
+
+    def close(self, *, cancel: bool) -> BaseException | None:
+        """Wait, or ``cancel``, and free the buffers. Local. Returns an error that nobody has seen yet."""
+        try:
+            if self.in_flight is None or cancel:
+                return None
+            return self._outcome.exception() or self._outcome.result().error
+        finally:
+            # The folder's lock and the buffers must outlast the writer, even after a Ctrl-C during the wait.
+            self._cancelled.set()
+            self._writer.shutdown()
+            self.in_flight, self._outcome = None, Future()
+            if self._buffers is not None:
+                self._buffers.release()
+
+    def _capture(self, order: SaveOrder, name: str) -> Snapshot:
+        state, to = self._state, self._to
+        snapshot = capture(
+            live_state(state), self._ranks, state.progress, state.metrics, with_optimizers=order.optimizers
+        )
+        occasion = Occasion(
+            epoch_end=order.epoch_end,
+            reasons=order.reasons,
+            pinned=order.pinned,
+            retention=to.rules,
+            origin=self._origin,
+            # Later than its predecessor, even if this machine's clock is behind.
+            created_ns=max([time.time_ns(), *(item.manifest.created_ns + 1 for item in to.store.records[-1:])]),
+            replaced=to.store.saved_before_as(name),
+        )
+        return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer_ranks, folders=to.folders)
+
+    def _stage(self, snapshot: Snapshot) -> Snapshot | None:
+        if self._buffers is None:
+            return None
+        try:
+            return snapshot.transformed(self._buffers.copy)
+        except NoRoomError as error:
+            log.warning("Saving in the foreground from now on: %s.", error)
+            self._buffers = None
+            return None
+
+    def _write(self, snapshot: Snapshot, name: str) -> _Outcome:
+        records, began = self._to.store.records, time.perf_counter()
+        try:
+            saved = self._commit(snapshot, name)
+            records = self._to.store.with_added(saved)
+            if self._writer_ranks.is_leader:
+                _report(saved.checkpoint, self._to.store.records[-1:], time.perf_counter() - began)
+            records = self._settled(records)
+            return _Outcome(self._to.tidy(records, self._writer_ranks), saved)
+        except Exception as error:
+            if self._tolerated and isinstance(error, StorageError):
+                # The run may go on. If the ranks have lost each other, its next collective says so.
+                with contextlib.suppress(RanksError):
+                    records = self._settled(records)
+            return _Outcome(records, None, error)
+
+    def _commit(self, snapshot: Snapshot, name: str) -> Record:
+        for prefix in self._to.store.prefixes_for(name):
+            origin = replace(self._origin, name=storage.basename(prefix))
+            named = replace(snapshot, occasion=replace(snapshot.occasion, origin=origin))
+            try:
+                checkpoint = self._writer_ranks.together(partial(self._to.processor.save_checkpoints, named, prefix))
+                return self._writer_ranks.on_leader(partial(_record_of, checkpoint, prefix))
+            except StorageError:
+                self._unsettled.append(prefix)
+                raise
+            except NameTakenError as error:
+                log.warning("Saving under another name. %s", error)
+        raise NameTakenError(f"Every name for {name} is taken by files that trainhooks did not write. Move them away.")
+
+    def _settled(self, records: list[Record]) -> list[Record]:
+        """A failed save may have left debris, or have got past its commit. Find out which, and list what is there."""
+        for prefix in list(self._unsettled):
+            if (found := self._writer_ranks.on_leader(partial(settled, records, prefix))) is not None:
+                records = found
+                self._unsettled.remove(prefix)
+        return records
+
+
+def _record_of(checkpoint: object, prefix: str) -> Record:
+    if not isinstance(checkpoint, Checkpoint):
+        raise UsageError("An override of save_checkpoints must return what super().save_checkpoints() returns.")
+    if storage.basename(checkpoint.path) != storage.basename(prefix):
+        log.warning("The processor saved %s under a name of its own, so the run will never prune it.", checkpoint.path)
+    return locate_one(checkpoint, folders=False)
+
+
+def _report(saved: Checkpoint, before: list[Record], seconds: float) -> None:
+    size = f"{saved.size / 1e6:.1f} MB" if saved.size >= 1e6 else f"{saved.size / 1e3:.0f} kB"
+    log.info("Saved %s (%s): %s in %.2f s.", saved.path, ", ".join(saved.reasons), size, seconds)
+    if not saved.is_finite and all(record.manifest.finite for record in before):
+        kept = "".join(f" {record.name} is kept as the newest finite checkpoint." for record in before)
+        log.warning("Training has diverged: the weights of %s hold NaN or Inf.%s", saved.name, kept)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Capturing many tensors makes enough short-lived objects to set off a full collection in every stall."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,0 +1,203 @@
+"""The checkpoints in a folder while a run has it open: which there are, and which go."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from trainhooks import storage
+from trainhooks.errors import DamageError, StorageError, TrainhooksError, UsageError
+from trainhooks.folder import commit, retention
+from trainhooks.folder.catalogue import SPARE_SUFFIX, Catalogue, Checkpoint, Damaged, Record, age_order, scan
+from trainhooks.folder.locate import all_damaged, first_whole
+from trainhooks.folder.verify import verify
+from trainhooks.formats.manifest import Manifest, Ranking
+from trainhooks.layouts.sharded import is_sharded
+from trainhooks.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# What follows the name that a run chose, if that name was taken or is being saved again.
+_VARIANT = re.compile(rf"(-\d+)?({re.escape(SPARE_SUFFIX)})?")
+_MAX_VARIANTS = 100
+
+
+class Store:
+    """``records`` is the same on every rank, oldest first. Methods are collectives unless they say otherwise."""
+
+    def __init__(self, directory: str, ranks: Ranks, stack: contextlib.ExitStack) -> None:
+        """Lock the folder until ``stack`` closes, clear our debris, and find now what would fail a save later."""
+        self.directory, self._ranks = directory, ranks
+        self.records, self._unusable = ranks.on_leader(lambda: _open(directory, stack))
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.records or self._unusable)
+
+    def check_other_disks(self) -> None:
+        """Where the ranks share no disk, a run would start afresh if its leader had moved to another machine."""
+
+        def check() -> None:
+            if not self._ranks.is_leader and scan(self.directory).records:
+                raise UsageError(
+                    f"{self.directory} has checkpoints on this rank's disk and none on the disk of rank "
+                    f"{self._ranks.leader}, which loads them. Keep that rank on one machine, or use a shared disk."
+                )
+
+        self._ranks.together(check)
+
+    def load_newest(self, load: Callable[[Checkpoint], T]) -> T:
+        """``load`` the newest checkpoint that is whole. Only then are the damaged ones set aside."""
+        listed = {record.path for record in self.records}
+        known = [item.problem for item in self._unusable if item.path not in listed]
+        result = self.load_first(
+            self.records[::-1], load, lambda errors: all_damaged(self.directory, [*known, *errors])
+        )
+        remaining = {record.path: record for record in self.records}
+        for item in self._unusable:
+            if item.path in remaining or item.path not in listed:
+                self._set_aside(item.path, remaining.get(item.path), item.problem)
+        self._unusable = []
+        return result
+
+    def load_first(
+        self,
+        candidates: Sequence[Record],
+        load: Callable[[Checkpoint], T],
+        none_whole: Callable[[list[DamageError]], DamageError],
+    ) -> T:
+        """If none is whole, nothing is moved: the next start would find an empty folder, and begin afresh."""
+        whole = first_whole(candidates, lambda record: load(record.checkpoint), none_whole)
+        for record, error in whole.damaged:
+            self._set_aside(record.path, record, str(error))
+        return whole.result
+
+    def check_best(self, ranking: Ranking) -> None:
+        """A damaged checkpoint must not stay the best, or every score below its own would go unsaved."""
+        # The newest has just been loaded, and so verified.
+        while (best := retention.best_records(self.records, ranking)) and best[0] is not self.records[-1]:
+            try:
+                self._verify(best[0])
+            except DamageError as error:
+                self._set_aside(best[0].path, best[0], str(error))
+                continue
+            except StorageError as error:
+                log.warning("Could not check %s, the best by %s. %s", best[0].name, ranking.metric_key, error)
+            return
+
+    def with_added(self, record: Record) -> list[Record]:
+        """The records as they are once this one is committed. Local."""
+        others = [item for item in self.records if item.path != record.path]
+        in_order = not others or age_order(others[-1]) < age_order(record)
+        return [*others, record] if in_order else sorted([*others, record], key=age_order)
+
+    def saved_before_as(self, name: str) -> list[Manifest]:
+        """The manifests of the checkpoints that a save under this name takes the place of, the newest first. Local."""
+        return [
+            record.manifest
+            for record in reversed(self.records)
+            if record.name.startswith(name) and _VARIANT.fullmatch(record.name, len(name))
+        ]
+
+    def prefixes_for(self, name: str) -> Iterator[str]:
+        """Where a checkpoint may go: under its name, or with a number if files that are not ours have that. Local."""
+        numbered = (f"{name}-{number}" for number in range(1, _MAX_VARIANTS + 1))
+        return (storage.join(self.directory, item) for item in itertools.chain([name], numbered))
+
+    def _verify(self, record: Record) -> None:
+        ranks = self._ranks
+        if is_sharded(record):
+            ranks.together(lambda: verify(record, record.manifest.files[ranks.rank :: ranks.world_size]))
+        else:
+            ranks.on_leader(lambda: verify(record))
+
+    def _set_aside(self, prefix: str, record: Record | None, problem: str) -> None:
+        try:
+            place = self._ranks.on_leader(partial(commit.set_aside, prefix, record))
+        except StorageError as error:
+            # Training on would replace or prune it, and damaged files are never deleted.
+            raise StorageError(
+                error.errno,
+                f"{prefix} is damaged, and could not be set aside. {error} Mend that or move its files away, and run "
+                f"again. {problem}",
+            ) from error
+        self.records = [item for item in self.records if item.path != prefix]
+        if self._ranks.is_leader:
+            log.warning("%s is damaged, and was set aside in %s. %s", storage.basename(prefix), place, problem)
+
+
+def settled(records: Sequence[Record], prefix: str) -> list[Record] | None:
+    """The records once a failed save at ``prefix`` is cleared away, or None if that fails too."""
+    with tried_again_later(f"Could not clear up after {storage.basename(prefix)}"):
+        found = commit.settle(prefix)
+        others = [item for item in records if item.path not in (prefix, prefix + SPARE_SUFFIX)]
+        return sorted([*others, found], key=age_order) if found else others
+    return None
+
+
+def prune(surplus: Sequence[Record], remove: Callable[[Checkpoint], None]) -> set[str]:
+    """Return the paths of those that were removed."""
+    removed = set()
+    for record in surplus:
+        with tried_again_later(f"Could not remove {record.name}"):
+            remove(record.checkpoint)
+            removed.add(record.path)
+    return removed
+
+
+@contextlib.contextmanager
+def tried_again_later(what: str) -> Iterator[None]:
+    """For tidying after a save, whose failure costs no checkpoint and so only warns."""
+    try:
+        yield
+    except (TrainhooksError, OSError) as error:
+        log.warning("%s, and will try again after the next save. %s", what, error)
+
+
+def _open(directory: str, stack: contextlib.ExitStack) -> tuple[list[Record], list[Damaged]]:
+    if storage.kind(directory) == "file":
+        raise UsageError(f"{directory} is a file, and a run needs a folder. To load it, pass it as resume_from.")
+    storage.make_folder(directory)
+    stack.enter_context(storage.locked(directory))
+    # Scanned before anything changes: a folder in a newer format is refused untouched.
+    catalogue = scan(directory)
+    storage.check_writable(directory)
+    _make_path_durable(directory)
+    for name in commit.recover(directory):
+        log.warning("Cleared what was left of %s, whose save or removal was interrupted.", name)
+    if storage.names(directory) != catalogue.entries:
+        catalogue = scan(directory)
+    _check_bare_pairs(catalogue)
+    entries = set(catalogue.entries)
+    incomplete = [
+        Damaged(record.path, f"{record.path} lacks one of its files.")
+        for record in catalogue.records
+        if any(record.name + file.suffix.partition("/")[0] not in entries for file in record.manifest.files)
+    ]
+    return catalogue.records, [*catalogue.damaged, *incomplete]
+
+
+def _check_bare_pairs(catalogue: Catalogue) -> None:
+    if not (bare := catalogue.bare_pairs()):
+        return
+    if not catalogue.records and not catalogue.damaged:
+        raise UsageError(
+            f"{catalogue.directory} holds checkpoints without manifests ({', '.join(bare[:5])}): another tool's, or "
+            f"copies. Use a new run folder, with resume_from={storage.join(catalogue.directory, bare[-1])!r}."
+        )
+    log.warning("%s: these have no manifest, and are left alone: %s.", catalogue.directory, ", ".join(bare))
+
+
+def _make_path_durable(directory: str) -> None:
+    """Whoever made the folder, a launch script or a job that was then killed, may not have synced those above it."""
+    while storage.is_local(directory) and directory != (directory := storage.parent(directory)):
+        # Some are not ours to open.
+        with contextlib.suppress(StorageError):
+            storage.sync(directory)

@@ -1,0 +1,88 @@
+"""Make stored tensors ready for the live objects: in their order, sharded as they are, and free of the file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from trainhooks.formats import plain
+from trainhooks.formats.trainer_state import StoredState
+from trainhooks.state.live import LiveState, label
+from trainhooks.state.parts import optimizers
+from trainhooks.tensors.cloning import quick_clone
+from trainhooks.tensors.identity import is_dtensor, like
+from trainhooks.weights.receivers import reshard
+
+
+def fitted(
+    stored: StoredState, live: LiveState, fit: Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
+) -> StoredState:
+    """Put optimizer state in the live order, and replace each shared tensor with ``fit(tensor, live tensor)``.
+
+    The live tensor, where there is one, shows how the stored one has to be sharded.
+    """
+    reshard(live.model)
+    parameters = optimizers.parameters_of(live)
+    aligned = {
+        name: optimizers.aligned(
+            value,
+            stored.optimizer_parameters.get(name),
+            live.optimizers[name],
+            parameters[name],
+            label("optimizer", name),
+        )
+        for name, value in stored.optimizer.items()
+        if name in live.optimizers
+    }
+    receivers: dict[int, torch.Tensor] = {}
+    for name, value in aligned.items():
+        for parameter, values in optimizers.states_by_parameter(value, live.optimizers[name]):
+            receivers |= {id(leaf): parameter for _, leaf in plain.leaves(values) if getattr(leaf, "ndim", 0)}
+    by_name = {name: value for named in parameters.values() for name, value in named.items()}
+    receivers |= {
+        id(value): by_name[name]
+        for name, value in (*stored.gradients.items(), *stored.parameters.items())
+        if name in by_name
+    }
+    for objects, states in ((live.components, stored.components), (live.run.hooks, stored.hooks)):
+        for name in [name for name in objects if name in states]:
+            held = dict(plain.leaves(objects[name].state_dict()))
+            receivers |= {
+                id(leaf): held[path] for path, leaf in plain.leaves(states[name]) if is_dtensor(held.get(path))
+            }
+
+    done: dict[int, torch.Tensor] = {}
+
+    def fit_once(tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in done:
+            done[id(tensor)] = fit(tensor, receivers.get(id(tensor)))
+        return done[id(tensor)]
+
+    def section(states: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: plain.map_tensors(value, fit_once) if name in wanted else None for name, value in states.items()}
+
+    return replace(
+        stored,
+        optimizer=section({**stored.optimizer, **aligned}, live.optimizers),
+        lr_scheduler=section(stored.lr_scheduler, live.schedulers),
+        components=section(stored.components, live.components),
+        hooks=section(stored.hooks, live.run.hooks),
+        parameters=section(stored.parameters, by_name),
+        gradients=section(stored.gradients, by_name),
+    )
+
+
+def owned_copy(tensor: torch.Tensor, receiver: torch.Tensor | None = None) -> torch.Tensor:
+    """A tensor that no longer depends on the file: objects keep the tensors that they are given."""
+    if not is_dtensor(receiver):
+        return quick_clone(tensor)
+    if tensor.shape == receiver.shape:
+        sharded: torch.Tensor = like(tensor, receiver)
+        return sharded
+    from torch.distributed.tensor import DTensor
+
+    # State of another shape than its parameter, such as Adafactor's factors, is replicated.
+    return DTensor.from_local(tensor.clone(), receiver.device_mesh, run_check=False)

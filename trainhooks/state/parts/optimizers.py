@@ -1,0 +1,188 @@
+"""The optimizers: their parameters, their state, and loading that without losing a bit."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from trainhooks.compat.training import mark_as_stepped
+from trainhooks.errors import MismatchError
+from trainhooks.formats import plain
+from trainhooks.ranks import Ranks
+from trainhooks.state.live import LiveState, Stateful, label
+from trainhooks.state.parts import objects
+from trainhooks.state.wrappers import TensorState
+from trainhooks.tensors.identity import identity, is_dtensor
+from trainhooks.tensors.names import unwrapped_parameters
+from trainhooks.weights.mismatches import summarise
+
+WEIGHTS_ALONE = "Use the same kind, or start a new folder with resume_from and load_all_state=False."
+
+# For each optimizer, its parameters by name.
+Parameters = Mapping[str, Mapping[str, torch.Tensor]]
+
+
+def capture(live: LiveState, ranks: Ranks) -> dict[str, Any]:
+    states: dict[str, Any] = {}
+    for name, optimizer in live.optimizers.items():
+        if (zero := _zero_redundancy(optimizer)) is not None:
+            # Its state_dict is that of the latest consolidation, however old, and only the receiver has one.
+            zero.consolidate_state_dict(to=ranks.leader)
+        states |= objects.capture({name: optimizer}, "optimizer") if zero is None or ranks.is_leader else {name: {}}
+    return states
+
+
+def restore(optimizer: Any, value: Any, undo: contextlib.ExitStack) -> None:
+    zero = _zero_redundancy(optimizer)
+    # A ZeroRedundancyOptimizer has its own part in an inner optimizer, and its settings outside.
+    holder = optimizer if zero is None else zero.optim
+    # An optimizer replaces its tensors rather than writing into them, so the old ones need no copy.
+    undo.callback(_load, holder, plain.map_tensors(holder.state_dict(), lambda tensor: tensor))
+    if zero is None:
+        _load(optimizer, value)
+        return
+    undo.callback(setattr, zero, "param_groups", zero.param_groups)
+    zero.load_state_dict(value)
+    # The load leaves a second copy of the state there, which no step updates.
+    zero.state.clear()
+
+
+def mark_all_as_stepped(live: LiveState) -> None:
+    for optimizer in live.optimizers.values():
+        mark_as_stepped(optimizer)
+        mark_as_stepped(plain_optimizer(optimizer))
+
+
+def plain_optimizer(optimizer: Any) -> Any:
+    """The torch optimizer inside a wrapper such as Accelerate's."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+def parameters_of(live: LiveState) -> dict[str, dict[str, torch.Tensor]]:
+    """Each optimizer's parameters in its own order: by name, or by position where they are not the model's."""
+    names = {id(value): name for name, value in reversed(unwrapped_parameters(live.model).items())}
+    found: dict[str, dict[str, torch.Tensor]] = {}
+    for owner, optimizer in live.optimizers.items():
+        parameters = found[owner] = {}
+        for group in getattr(optimizer, "param_groups", ()):
+            for value in group["params"]:
+                name = names.get(id(value))
+                parameters[f"{owner}#{len(parameters)}" if name is None or name in parameters else name] = value
+    return found
+
+
+def loose_parameters(live: LiveState, parameters: Parameters) -> dict[str, Stateful]:
+    """Those of ``parameters_of`` that neither the model nor a component holds, such as a learned temperature."""
+    loose = {
+        name: value
+        for owner, named in parameters.items()
+        for name, value in named.items()
+        if name.startswith(owner + "#")
+    }
+    components = (*live.components.values(), *live.per_rank_components.values()) if loose else ()
+    states = [component.state_dict() for component in components]
+    held = {identity(leaf) for _, leaf in plain.leaves(states)}
+    return {name: TensorState(value) for name, value in loose.items() if identity(value) not in held}
+
+
+def kinds(live: LiveState) -> dict[str, str]:
+    """The class of each optimizer and scheduler, inside any wrapper. Their states fit each other's too easily."""
+    found = {}
+    for name, optimizer in live.optimizers.items():
+        inner = plain_optimizer(optimizer)
+        found[label("optimizer", name)] = type(getattr(inner, "optim", inner)).__name__
+    for name, scheduler in live.schedulers.items():
+        found[label("lr_scheduler", name)] = type(getattr(scheduler, "scheduler", scheduler)).__name__
+    return found
+
+
+def aligned(
+    stored: Any,
+    stored_shapes: Mapping[str, list[int]] | None,
+    optimizer: Any,
+    parameters: Mapping[str, torch.Tensor],
+    name: str,
+) -> Any:
+    """``stored`` with its parameters in the live optimizer's order, or an error that says how they differ."""
+    if not _is_standard(stored) or not hasattr(optimizer, "param_groups"):
+        return stored
+    theirs, ours = (
+        [len(group["params"]) for group in groups] for groups in (stored["param_groups"], optimizer.param_groups)
+    )
+    if theirs != ours:
+        raise MismatchError(
+            f"The stored {name} has groups of {theirs} parameters, and this one has {ours}. "
+            "Build it with the groups that it had when saved, those from add_param_group included."
+        )
+    for group, live in zip(stored["param_groups"], optimizer.param_groups, strict=True):
+        # Other versions of torch add a flag or two; other optimizers have other numbers.
+        lacking = [
+            key
+            for key, value in live.items()
+            if key in optimizer.defaults and key not in group and type(value) in (float, int, tuple)
+        ]
+        if lacking:
+            raise MismatchError(
+                f"The stored {name} is of another kind than {type(plain_optimizer(optimizer)).__name__}: it has no "
+                f"{', '.join(lacking)}. {WEIGHTS_ALONE}"
+            )
+    indices = [index for group in stored["param_groups"] for index in group["params"]]
+    if stored_shapes is None:
+        # Another tool's file has no names; the moments' shapes are all that there is to go by.
+        shapes = [getattr(stored["state"].get(index, {}).get("exp_avg"), "shape", None) for index in indices]
+    elif stored_shapes.keys() == parameters.keys():
+        by_name = dict(zip(stored_shapes, indices, strict=True))
+        wanted = iter([by_name[key] for key in parameters])
+        groups = [{**group, "params": [next(wanted) for _ in group["params"]]} for group in stored["param_groups"]]
+        stored, shapes = {**stored, "param_groups": groups}, [stored_shapes[key] for key in parameters]
+    else:
+        shapes = list(stored_shapes.values())
+    wrong = [
+        key
+        for (key, value), shape in zip(parameters.items(), shapes, strict=True)
+        if shape is not None and not torch.nn.parameter.is_lazy(value) and list(shape) != list(value.shape)
+    ]
+    if wrong:
+        raise MismatchError(f"The stored {name} is for parameters of other shapes than {summarise(wrong)}.")
+    return stored
+
+
+def states_by_parameter(stored: Any, optimizer: Any) -> Iterator[tuple[torch.Tensor, dict[str, Any]]]:
+    """Each live parameter that has stored state, with that state."""
+    if _is_standard(stored):
+        for group, live in zip(stored["param_groups"], getattr(optimizer, "param_groups", ()), strict=False):
+            for index, parameter in zip(group["params"], live["params"], strict=False):
+                if index in stored["state"]:
+                    yield parameter, stored["state"][index]
+
+
+def _load(optimizer: Any, stored: Any) -> None:
+    before = list(getattr(optimizer, "param_groups", ()))
+    optimizer.load_state_dict(stored)
+    # torch casts state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
+    for parameter, values in states_by_parameter(stored, optimizer):
+        live = optimizer.state[parameter]
+        for key, value in values.items():
+            loaded = live.get(key)
+            if isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
+                live[key] = value if is_dtensor(value) else value.to(loaded.device)
+    # A learning rate that is a tensor stays on its device.
+    for old, group in zip(before, getattr(optimizer, "param_groups", ()), strict=False):
+        for key, value in group.items():
+            if isinstance(value, torch.Tensor) and isinstance(old.get(key), torch.Tensor):
+                group[key] = value.to(old[key].device)
+
+
+def _zero_redundancy(optimizer: Any) -> Any:
+    """The ZeroRedundancyOptimizer that this is or wraps, if any. Importing the class would take too long."""
+    inner = plain_optimizer(optimizer)
+    return inner if hasattr(inner, "consolidate_state_dict") else None
+
+
+def _is_standard(stored: Any) -> bool:
+    return isinstance(stored, Mapping) and "state" in stored and "param_groups" in stored
