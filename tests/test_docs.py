@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.stacks.names import STACKS
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A comment that opens with "setup" defines what a page's visible code takes for granted.
@@ -20,7 +22,9 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and page.stem not in STACKS], ids=lambda page: page.name
+)
 def test_code_on_the_page_runs(tmp_path, page):
     (tmp_path / "page.py").write_text(code_of(page))
     result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)

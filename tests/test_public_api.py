@@ -6,6 +6,7 @@ import pkgutil
 from pathlib import Path
 
 import trainhooks.integrations
+from tests.stacks.names import STACKS
 
 PINNED = Path(__file__).parent / "data" / "public_api.txt"
 INTEGRATIONS = [module.name for module in pkgutil.iter_modules(trainhooks.integrations.__path__)]
@@ -14,7 +15,7 @@ MODULES = [
     "trainhooks.weights",
     "trainhooks.config",
     "trainhooks.tools",
-    *(f"trainhooks.integrations.{name}" for name in INTEGRATIONS),
+    *(f"trainhooks.integrations.{name}" for name in INTEGRATIONS if name not in STACKS),
 ]
 
 
@@ -38,11 +39,12 @@ def describe(name, value):
             yield f"{name}.{member}" + (signature(members[member]) if inspect.isfunction(members[member]) else "")
 
 
-def surface():
-    for module in map(importlib.import_module, MODULES):
+def surface(modules=MODULES):
+    for module in map(importlib.import_module, modules):
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
 
 
 def test_public_names_and_signatures_are_as_pinned():
-    assert list(surface()) == PINNED.read_text().splitlines()
+    elsewhere = tuple(f"trainhooks.integrations.{name}." for name in STACKS if name in INTEGRATIONS)
+    assert list(surface()) == [line for line in PINNED.read_text().splitlines() if not line.startswith(elsewhere)]
