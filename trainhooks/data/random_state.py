@@ -5,10 +5,10 @@ The stored layout, in which any key may be absent:
     python   {"version": 3, "words": int64[625], "gauss": float | None}
     numpy    what `numpy.random.get_state(legacy=False)` gives, with its arrays as tensors
     torch    uint8 tensor
-    cuda     uint8 tensor, for the current device
+    cuda     uint8 tensor, for the current device; `xpu` and `mps` likewise
+    devices  {"cuda": [uint8 tensor, ...]}, for the other devices of each kind, counting on from the current one
 """
 
-import logging
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,28 +18,30 @@ import numpy as np
 import torch
 
 from trainhooks.compat import numpy_state
+from trainhooks.data import devices
 from trainhooks.errors import MismatchError
-
-logger = logging.getLogger(__name__)
 
 
 def capture() -> dict[str, Any]:
-    """Return the present state. This draws nothing and never initializes CUDA."""
+    """Return the present state. This draws nothing and never initializes a device."""
     return from_native(capture_native())
 
 
 def capture_native() -> dict[str, Any]:
     """Return the present state as each library gives it: quicker than `capture`, but not fit to store."""
-    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "torch": torch.get_rng_state()}
-    if torch.cuda.is_initialized():
-        state["cuda"] = torch.cuda.get_rng_state()
+    state: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    state["torch"] = torch.get_rng_state()
+    for kind, (current, *others) in devices.read().items():
+        state[kind] = current
+        if others:
+            state.setdefault("devices", {})[kind] = others
     return state
 
 
 def from_native(native: Mapping[str, Any]) -> dict[str, Any]:
     """Convert the results of each library's `get_state` to the stored layout."""
     converters = {"python": pack_python, "numpy": pack_numpy, "torch": _bytes, "cuda": _current_device_bytes}
-    state: dict[str, Any] = {}
+    state = {name: native[name] for name in ("xpu", "mps", "devices") if name in native}
     for name, convert in converters.items():
         if native.get(name) is not None:
             with _blaming(name, "read"):
@@ -59,6 +61,12 @@ def restore(state: Mapping[str, Any]) -> None:
             if name in state:
                 with _blaming(name, "restored"):
                     put(state[name])
+        for kind in devices.KINDS:
+            if kind in state:
+                with _blaming(kind, "restored"):
+                    devices.restore(
+                        kind, [_bytes(one) for one in (state[kind], *state.get("devices", {}).get(kind, ()))]
+                    )
     except MismatchError:
         undo()
         raise
@@ -67,14 +75,13 @@ def restore(state: Mapping[str, Any]) -> None:
 @contextmanager
 def preserved() -> Iterator[None]:
     """Undo whatever the block does to the global random state."""
-    undo = _host_undo()
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    undo, on_devices = _host_undo(), devices.read()
     try:
         yield
     finally:
         undo()
-        if cuda is not None:
-            torch.cuda.set_rng_state(cuda)
+        for kind, states in on_devices.items():
+            devices.write(kind, states)
 
 
 def seed_host(seed: int) -> None:
@@ -136,15 +143,6 @@ def _current_device_bytes(state: Any) -> torch.Tensor:
     return _bytes(state[min(device, len(state) - 1)]) if state else torch.empty(0, dtype=torch.uint8)
 
 
-def _set_cuda(state: torch.Tensor) -> None:
-    if not torch.cuda.is_available():
-        logger.warning("The checkpoint holds CUDA random state, but there is no CUDA here: the resume is not exact.")
-        return
-    # Otherwise torch defers the call, and runs it before any seeding that it deferred earlier.
-    torch.cuda.init()
-    torch.cuda.set_rng_state(_bytes(state))
-
-
 @contextmanager
 def _blaming(name: str, action: str) -> Iterator[None]:
     try:
@@ -158,5 +156,4 @@ _SETTERS: dict[str, Any] = {
     "python": lambda state: random.setstate(unpack_python(state)),
     "numpy": lambda state: np.random.set_state(unpack_numpy(state)),
     "torch": lambda state: torch.set_rng_state(_bytes(state)),
-    "cuda": _set_cuda,
 }

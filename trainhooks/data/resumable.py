@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from trainhooks.compat import worker_info
-from trainhooks.data import carried, random_state
+from trainhooks.data import carried, devices, random_state
 from trainhooks.data.order import BuiltInOrder, Order, SampledOrder, derive_seed, shares
 from trainhooks.errors import MismatchError, UsageError
 
@@ -289,6 +289,7 @@ class _SeededBatches(Dataset[Any]):
 
     def _load(self, seed: int, index: Any) -> Any:
         random_state.seed_host(seed)
+        devices.seed(seed)
         if not self.batched:
             return self.collate(self.dataset[index])
         if load_many := getattr(self.dataset, "__getitems__", None):
