@@ -3,6 +3,7 @@
 from itertools import islice
 
 import torch
+from torchdata import nodes
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data_order.loaders import Stream, ids
@@ -35,3 +36,24 @@ def test_a_worker_that_had_finished_does_not_serve_its_shard_again():
     assert stateful_loader.ended_in(position) == {0}
     assert rest(position, set()) != [3]
     assert rest(position, {0}) == [3]
+
+
+def test_a_node_loader_takes_a_state_after_an_early_state_dict():
+    def rest(prepare):
+        source, loader = (nodes.Loader(nodes.IterableWrapper(range(3))) for _ in range(2))
+        next(iter(source))
+        loader.state_dict()
+        loader.load_state_dict(source.state_dict())
+        prepare(loader)
+        return list(loader)
+
+    assert rest(lambda loader: None) == [0, 1, 2]
+    assert rest(stateful_loader.drop_early_iterator) == [1, 2]
+
+
+def test_a_loaded_position_is_forgotten():
+    source, loader = StatefulDataLoader(range(3)), StatefulDataLoader(range(3))
+    next(iter(source))
+    loader.load_state_dict(source.state_dict())
+    stateful_loader.forget_position(loader)
+    assert len(list(loader)) == 3

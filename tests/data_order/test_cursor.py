@@ -9,15 +9,13 @@ from tests.data_order.loaders import (
     LOADERS,
     GlobalBatches,
     Noisy,
-    Stream,
     ids,
     noise,
     prepared,
     seeded,
     shuffled,
-    stateful,
 )
-from tests.data_order.loop import inexact_saves, plain_script, play, stored
+from tests.data_order.loop import inexact_saves, plain_script, play, stopped_again_and_again, stored, warnings_in
 from trainhooks.data import random_state
 from trainhooks.data.carried import fingerprint
 from trainhooks.data.cursor import DataCursor
@@ -33,23 +31,16 @@ def stopped_after(count, loader, **kwargs):
     return resumed
 
 
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.name.startswith("trainhooks")]
-
-
 @pytest.mark.parametrize("name", LOADERS)
 def test_resume_is_exact_from_every_save(name, caplog):
     assert inexact_saves(plain_script(LOADERS[name], epochs=2 if "workers" in name else 3)) == []
-    assert bool(warnings_in(caplog)) == (name.startswith("stateful") and "workers" in name)
+    assert warnings_in(caplog) == []
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_job_stopped_again_and_again_is_exact(name):
     script = plain_script(LOADERS[name], epochs=2 if "workers" in name else 3)
-    unbroken = loop = play(script)
-    while len(loop.saves) > 1:
-        loop = play(script, loop.saves[0])
-    assert loop.log == unbroken.log
+    assert stopped_again_and_again(script) == play(script).log
 
 
 @pytest.mark.parametrize("name", ["plain", "plain with a generator", "resumable", "stateful stream", "prepared"])
@@ -156,7 +147,6 @@ def test_a_save_before_the_first_batch_keeps_the_position_and_draws_nothing(name
     [
         (lambda: shuffled(num_workers=1, persistent_workers=True), "persistent_workers=False"),
         (lambda: shuffled(num_workers=1, in_order=False), "in_order=False"),
-        (lambda: stateful(Stream(), num_workers=1), "keeps in its state_dict"),
         (lambda: DataLoader(Noisy(), batch_sampler=GlobalBatches(), num_workers=1), "Give the sampler a generator"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Work around two habits of torchdata's StatefulDataLoader that would spoil a resume."""
+"""Work around the habits of torchdata's StatefulDataLoader that would spoil a resume."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +16,15 @@ def drop_early_iterator(loader: Any) -> None:
     """
     if getattr(loader, "_initial_iter_for_state_dict", False):
         loader.load_state_dict({})
+    # The Loader of torchdata.nodes does the same, under other names.
+    if getattr(loader, "_iter_for_state_dict", False) and loader._next_iter_state_dict is not None:
+        loader._iter_for_state_dict = False
+
+
+def forget_position(loader: Any) -> None:
+    """Have the next pass begin at the start. An empty state drops the iterator, but not a state loaded earlier."""
+    loader.load_state_dict({})
+    loader.next_iter_state = None
 
 
 def ended_in(position: Mapping[str, Any]) -> set[int]:

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,10 +12,14 @@ import torch
 import xxhash
 from torch.utils.data import DistributedSampler
 
-from trainhooks.data import random_state
+from trainhooks.data import pipeline, random_state
 
-SAMPLER_LINKS = ("sampler", "batch_sampler")
-_LINKS = (*SAMPLER_LINKS, "base_dataloader", "dataset", "transform", "collate_fn")
+# The functions of `random` and `numpy.random` are methods of the global generators.
+_GLOBAL = (
+    torch.default_generator,
+    *(getattr(function, "__self__", None) for function in (random.seed, np.random.rand)),
+)
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 
 
 @dataclass(frozen=True)
@@ -27,58 +31,66 @@ class Source:
     set: Callable[[Any], object]
     # A library chose its first value, which may therefore differ from launch to launch.
     automatic: bool = False
+    is_state_dict: bool = False
 
 
-def parts(root: object, links: tuple[str, ...] = _LINKS) -> Iterator[tuple[str, Any]]:
-    """Yield `root` and the samplers and other parts below it, each once, with the prefix of its attributes' paths."""
-    queue, seen = [("", root)], {id(root)}
-    for prefix, part in queue:
-        yield prefix, part
-        for link in links:
-            child = _attributes(part).get(link)
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                queue.append((f"{prefix}{link}.", child))
-
-
-def distributed_sampler(loader: object) -> DistributedSampler[Any] | None:
-    return next((part for _, part in parts(loader, SAMPLER_LINKS) if isinstance(part, DistributedSampler)), None)
-
-
-def comes_from(thing: object, package: str) -> bool:
-    """Tell whether a class of `package` is among the bases of `thing`, without importing the package."""
-    return any(base.__module__.partition(".")[0] == package for base in type(thing).__mro__)
-
-
-def generators(root: object, links: tuple[str, ...] = _LINKS) -> dict[str, Source]:
-    """Return the torch, NumPy and Python generators that the parts of `root` hold, by attribute path."""
+def generators(parts: Iterable[tuple[str, Any]]) -> dict[str, Source]:
+    """Return the torch, NumPy and Python generators that the parts hold, by attribute path."""
     found: dict[str, Source] = {}
-    seen = {id(torch.default_generator)}
-    for prefix, part in parts(root, links):
-        automatic = comes_from(part, "accelerate") or (bool(prefix) and comes_from(part, "torchdata"))
-        for name, value in _attributes(part).items():
-            if id(value) not in seen and (access := _generator_access(value)):
+    seen = set()
+    for prefix, part in parts:
+        for name, value in pipeline.members(part):
+            if generator_kind(value) and id(value) not in seen:
                 seen.add(id(value))
-                found[prefix + name] = Source(value, *access, automatic=automatic)
+                automatic = pipeline.comes_from(part, "accelerate") or (
+                    bool(prefix) and pipeline.comes_from(part, "torchdata")
+                )
+                found[prefix + name] = Source(value, *_generator_access(value), automatic=automatic)
     return found
+
+
+def generator_kind(value: object) -> str | None:
+    """Name the kind of a private generator. The global ones are saved anyway, and are none."""
+    if not isinstance(value, pipeline.GENERATORS) or any(value is shared for shared in _GLOBAL):
+        return None
+    if isinstance(value, torch.Generator):
+        return "torch"
+    if isinstance(value, random.Random):
+        return None if isinstance(value, random.SystemRandom) else "python"
+    return "RandomState" if isinstance(value, np.random.RandomState) else "numpy"
+
+
+def pack_generator(generator: Any) -> dict[str, Any]:
+    """Return all that is needed to make a generator again."""
+    device = str(generator.device) if isinstance(generator, torch.Generator) else None
+    return {"kind": generator_kind(generator), "device": device, "state": _generator_access(generator)[0]()}
+
+
+def unpack_generator(packed: Mapping[str, Any], live: object) -> object:
+    """Return a generator in the packed state: `live`, if that is of the same kind."""
+    kind, state = packed["kind"], packed["state"]
+    if generator_kind(live) != kind:
+        if kind in ("torch", "python"):
+            live = torch.Generator(packed["device"]) if kind == "torch" else random.Random(0)
+        else:
+            bits = _BIT_GENERATORS[state["bit_generator"]](0)
+            live = np.random.RandomState(bits) if kind == "RandomState" else np.random.Generator(bits)
+    _generator_access(live)[1](state)
+    return live
 
 
 def counters(loader: object) -> dict[str, Source]:
     """Return the epoch counters of the loader's parts, such as the `iteration` of one that Accelerate prepared."""
     return {
         prefix + name: attribute(part, name)
-        for prefix, part in parts(loader)
+        for prefix, part in pipeline.parts(loader)
         for name in ("epoch", "iteration")
-        if type(_attributes(part).get(name)) is int and not isinstance(part, DistributedSampler)
+        if type(pipeline.attributes(part).get(name)) is int and not isinstance(part, DistributedSampler)
     }
 
 
 def attribute(holder: object, name: str, *, automatic: bool = False) -> Source:
     return Source(holder, partial(getattr, holder, name), partial(setattr, holder, name), automatic)
-
-
-def is_stateful(thing: object) -> bool:
-    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def stateful(holder: Any) -> Source:
@@ -92,7 +104,7 @@ def stateful(holder: Any) -> Source:
         if state is not None:
             holder.load_state_dict(copy.deepcopy(state))
 
-    return Source(holder, get, put)
+    return Source(holder, get, put, is_state_dict=True)
 
 
 def read(sources: Mapping[str, Source]) -> dict[str, Any]:
@@ -102,6 +114,17 @@ def read(sources: Mapping[str, Source]) -> dict[str, Any]:
 def write(sources: Mapping[str, Source], values: Mapping[str, Any]) -> None:
     for name, source in sources.items():
         if name in values:
+            source.set(values[name])
+
+
+def write_if_dropped(sources: Mapping[str, Source], values: Mapping[str, Any]) -> None:
+    """Load state dicts once more, after the attributes of their holders were restored.
+
+    Restoring the attributes drops a state that a holder had only put aside for its next pass. That is right if the
+    attributes were all of that state. Otherwise the holder needs it again.
+    """
+    for name, source in sources.items():
+        if source.is_state_dict and name in values and fingerprint(source.get()) != fingerprint(values[name]):
             source.set(values[name])
 
 
@@ -116,16 +139,10 @@ def fingerprint(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
 
-def _attributes(thing: object) -> Mapping[str, Any]:
-    # Not getattr: wrappers forward it, and a property may do work.
-    attributes: Mapping[str, Any] = getattr(thing, "__dict__", {})
-    return attributes
-
-
-def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     if isinstance(value, torch.Generator):
         return value.get_state, lambda state: value.set_state(state.to("cpu", copy=True))
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+    if isinstance(value, random.Random):
         return (
             lambda: random_state.pack_python(value.getstate()),
             lambda state: value.setstate(random_state.unpack_python(state)),
@@ -135,9 +152,7 @@ def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], ob
             lambda: random_state.pack_numpy(value.get_state(legacy=False)),
             lambda state: value.set_state(random_state.unpack_numpy(state)),
         )
-    if isinstance(value, np.random.Generator):
-        return (
-            lambda: random_state.pack_numpy(value.bit_generator.state),
-            lambda state: setattr(value.bit_generator, "state", random_state.unpack_numpy(state)),
-        )
-    return None
+    return (
+        lambda: random_state.pack_numpy(value.bit_generator.state),
+        lambda state: setattr(value.bit_generator, "state", random_state.unpack_numpy(state)),
+    )

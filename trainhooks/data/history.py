@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from trainhooks.data.carried import Source, fingerprint, read, write
+from trainhooks.data.attribute_history import AttributeHistory, Finding
+from trainhooks.data.carried import Source, fingerprint, read
 
 
 class LoaderHistory:
@@ -14,34 +15,41 @@ class LoaderHistory:
     and no later pass ever began with that value or with a new object.
     """
 
-    def __init__(self, state: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, state: Mapping[str, Any] | None, found: Finding) -> None:
+        self.attributes = AttributeHistory(state.get("attributes") if state else None, found)
         self.passes: int = state["passes"] if state else 0
         self.sources: dict[str, Source] = {}
         self._first: dict[str, str] = dict(state["first"]) if state else {}
         self._renewed: set[str] = set(state["renewed"]) if state else set()
         self._saved: dict[str, Any] | None = dict(state["values"]) if state else None
 
-    def begin_pass(self, sources: dict[str, Source], in_use: set[int]) -> None:
-        """Note a new pass. `in_use` holds the ids of the holders that an earlier pass has brought up to date."""
+    def begin_pass(self, sources: dict[str, Source], in_use: set[int]) -> dict[str, Any]:
+        """Note a new pass, and return the values that were restored for it.
+
+        `in_use` holds the ids of the holders that an earlier pass has brought up to date.
+        """
+        restored = {}
         for name, source in sources.items():
             now = fingerprint(source.get())
             if name not in self._first:
                 self._first[name] = now
             elif self._saved is not None:
-                untouched = source.automatic or now == self._first[name]
-                if untouched and name not in self._renewed and id(source.holder) not in in_use:
-                    write({name: source}, self._saved)
+                untouched = (source.automatic or now == self._first[name]) and name not in self._renewed
+                if untouched and id(source.holder) not in in_use and name in self._saved:
+                    restored[name] = self._saved[name]
+                    source.set(restored[name])
             elif name in self.sources:
                 replaced = source.holder is not self.sources[name].holder
                 if replaced or (now == self._first[name] and not source.automatic):
                     self._renewed.add(name)
         self.sources, self._saved = sources, None
         self.passes += 1
+        return restored
 
-    def rejoin(self, sources: dict[str, Source]) -> None:
-        """Set every source as it was at the save, for a pass that had begun by then."""
-        write(sources, self._saved or {})
-        self.sources, self._saved = sources, None
+    def rejoin(self, sources: dict[str, Source]) -> Mapping[str, Any]:
+        """Meet a pass that had begun by the save. Return the sources' values of that time, for the caller to write."""
+        saved, self.sources, self._saved = self._saved, sources, None
+        return saved or {}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -49,4 +57,5 @@ class LoaderHistory:
             "first": dict(self._first),
             "renewed": sorted(self._renewed),
             "values": read(self.sources) if self._saved is None else self._saved,
+            "attributes": self.attributes.state_dict(),
         }

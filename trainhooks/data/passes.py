@@ -1,36 +1,67 @@
 """One pass over a loader: what to record of it, and how to get back to the same batch."""
 
-import copy
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
-from trainhooks.compat import stateful_loader
-from trainhooks.data import carried, random_state
-from trainhooks.data.resumable import ResumableLoader, WorkerStart, length_of
+from torch.utils.data import DataLoader, IterableDataset
+
+from trainhooks.compat import loader_starts, stateful_loader
+from trainhooks.data import carried, pipeline, random_state, replay
+from trainhooks.data.changes import Changes, Readings
+from trainhooks.data.resumable import length_of
 from trainhooks.errors import MismatchError
 
 logger = logging.getLogger(__name__)
 
+WAY_OUT = "Undo the change, or resume from a checkpoint at an epoch's end."
 _USE_OURS = "Use trainhooks.ResumableLoader"
-_WAY_OUT = "Undo the change, or resume from a checkpoint at an epoch's end."
+_RESTARTS = (
+    "it has started a DataLoader again, or a second one, whose shuffle cannot be repeated. "
+    "Wrap the other way round, as in `while True: yield from run.batches(loader)`"
+)
+_SAMPLER_DRAWS = (
+    "its sampler draws from the global random state while the workers read ahead. "
+    "Give the sampler a generator, or use trainhooks.ResumableLoader"
+)
+_DIFFERS = (
+    "the last finished batch came out differently when it was loaded again. Give a shuffle buffer a seeded generator "
+    "of its own, and shuffle a fresh copy of the data in each epoch"
+)
 
 
 class Pass:
     """A pass over any iterable. It gets back by making the same iterator again and discarding the finished batches."""
 
     method = "replay"
+    # Whether a resume jumps to the position, past anything in the pipeline that could not be stored.
+    seeks_unchecked = False
 
-    def __init__(self, iterable: Iterable[Any], loader: Any) -> None:
+    def __init__(
+        self,
+        iterable: Iterable[Any],
+        loader: Any,
+        tracked: Changes,
+        replaying: replay.Replay,
+        report: Callable[[str], None],
+    ) -> None:
         self.iterable = iterable
         self.loader = loader
+        self.changes = tracked
+        self.report = report
         self.batches = 0
         self.workers: int = getattr(loader, "num_workers", 0)
+        self.parts = pipeline.all_parts(loader)
         self.sources = self._find_sources()
+        # The state dicts that were loaded for this pass. A holder may not show one until it is iterated.
+        self.loaded: dict[str, Any] = {}
+        self._replay = replaying
         self._start: dict[str, Any] = {}
-        self._sampler = carried.distributed_sampler(loader)
+        self._attributes_at_start: Readings = {}
+        self._fetches: list[replay.Fetch | Mapping[str, Any]] = []
+        self._sampler = pipeline.distributed_sampler(loader)
 
     def caveats(self) -> Iterator[str]:
         """Yield each reason why a resume would not be exact, with its remedy."""
@@ -53,24 +84,39 @@ class Pass:
             self._sampler.set_epoch(0)
 
     def start(self) -> Iterator[Any]:
-        self._start = {"random": random_state.capture(), "sources": carried.read(self.sources)}
+        self._start = {"random": random_state.capture(), "sources": carried.read(self.sources) | self.loaded}
         if self._sampler is not None:
             self._start["sampler_epoch"] = self._sampler.epoch
+        self._attributes_at_start = self.changes.latest
         return self._iterator()
+
+    def watch(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Yield the batches, keeping what a resume needs of them and reporting what would spoil one."""
+        if not isinstance(self.loader, DataLoader | Sequence):
+            iterator = self._noticing_loaders(iterator)
+        elif self.workers and not self.batches:
+            iterator = self._noticing_draws(iterator)
+        return self._keeping_the_last(iterator) if self._replay_may_differ() else iterator
 
     def resume(self, state: Mapping[str, Any]) -> Iterator[Any]:
         """Return an iterator at the saved batch. The caller repairs the global random state afterwards."""
         if state["method"] != self.method:
             raise MismatchError(
                 f"The checkpoint was saved within a pass over a {state['loader']}, whose position a "
-                f"{type(self.loader).__name__} cannot take over. {_WAY_OUT}"
+                f"{type(self.loader).__name__} cannot take over. {WAY_OUT}"
             )
         self._start, self.batches = state["start"], state["batches"]
-        random_state.restore(self._start["random"])
-        carried.write(self.sources, self._start["sources"])
-        if self._sampler is not None and "sampler_epoch" in self._start:
-            self._sampler.set_epoch(self._start["sampler_epoch"])
+        self.rewind()
+        self._attributes_at_start = self.changes.read()
         return self._seek(state)
+
+    def catch_up(
+        self, iterator: Iterator[Any], sources: Mapping[str, Any], attributes: Mapping[str, Any]
+    ) -> Iterator[Any]:
+        """Set the pipeline's state as it was at the save, which the user's own code may have had a part in."""
+        carried.write(self.sources, sources)
+        self.changes.write(attributes)
+        return iterator
 
     def resume_resharded(self, state: Mapping[str, Any]) -> Iterator[Any]:
         logger.warning(
@@ -80,6 +126,8 @@ class Pass:
             state["batches"],
             _USE_OURS,
         )
+        self.changes.write(state["start"].get("attributes", {}))
+        self.changes.read()
         return self.start()
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,11 +137,52 @@ class Pass:
             "batches": self.batches,
             "length": length_of(self.loader),
             "workers": self.workers,
-            "start": self._start,
+            "start": {**self._start, "attributes": self.changes.stored(self._attributes_at_start)},
+            "fetches": [replay.stored(fetch) for fetch in self._fetches],
         }
 
     def _find_sources(self) -> dict[str, carried.Source]:
-        return carried.generators(self.loader) | carried.counters(self.loader)
+        return carried.generators(self.parts) | carried.counters(self.loader)
+
+    def rewind(self) -> None:
+        """Set everything as it was when the pass began."""
+        random_state.restore(self._start["random"])
+        carried.write(self.sources, self._start["sources"])
+        self.changes.write(self._start.get("attributes", {}))
+        carried.write_if_dropped(self.sources, self._start["sources"])
+        if self._sampler is not None and "sampler_epoch" in self._start:
+            self._sampler.set_epoch(self._start["sampler_epoch"])
+
+    def _replay_may_differ(self) -> bool:
+        is_stream = isinstance(getattr(self.loader, "dataset", self.loader), IterableDataset)
+        return is_stream or self.changes.replaces_data
+
+    def _keeping_the_last(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        for batch, fetch in replay.fetches(iterator, workers=self.workers):
+            self._fetches = [fetch]
+            yield batch
+
+    def _noticing_loaders(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        with loader_starts.counted() as counter:
+            for batch in iterator:
+                if counter.starts and self.batches:
+                    self.report(_RESTARTS)
+                yield batch
+                counter.starts = 0
+
+    def _noticing_draws(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """See whether the sampler still draws from the global random state after the first batch."""
+        yield from islice(iterator, 1)
+        before = carried.fingerprint(random_state.capture())
+        for batch in islice(iterator, 1):
+            if carried.fingerprint(random_state.capture()) != before:
+                self.report(_SAMPLER_DRAWS)
+            yield batch
+        yield from iterator
+
+    def _gives(self, iterator: Iterator[Any], fetches: Sequence[Mapping[str, Any]]) -> bool:
+        """Tell whether the next batches are those of the stored fetches."""
+        return sum(takewhile(bool, self._replay.matches(iterator, fetches))) == len(fetches)
 
     def _iterator(self) -> Iterator[Any]:
         stateful_loader.drop_early_iterator(self.loader)
@@ -106,7 +195,7 @@ class Pass:
         if (found := self._skip(iterator, state)) < self.batches:
             raise MismatchError(
                 f"The checkpoint was saved after batch {self.batches}, but this {type(self.loader).__name__} ends "
-                f"after {found}: the data or the batch size has changed. {_WAY_OUT}"
+                f"after {found}: the data or the batch size has changed. {WAY_OUT}"
             )
         if length != state["length"]:
             logger.warning(
@@ -114,143 +203,16 @@ class Pass:
                 "samples. %s",
                 state["length"],
                 length,
-                _WAY_OUT,
+                WAY_OUT,
             )
         return iterator
 
     def _skip(self, iterator: Iterator[Any], state: Mapping[str, Any]) -> int:
-        return sum(1 for _ in islice(iterator, self.batches))
-
-
-class PreparedPass(Pass):
-    """A pass over a loader from `accelerator.prepare`, which loads each batch one step before it yields it."""
-
-    _before_fetch: dict[str, Any] | None = None
-
-    def caveats(self) -> Iterator[str]:
-        yield from super().caveats()
-        if isinstance(getattr(self.loader, "worker_init_fn", None), WorkerStart):
-            logger.warning(
-                "accelerator.prepare has replaced a ResumableLoader with an ordinary loader, which ignores its seed "
-                "and cannot seek. Leave it out of prepare: it shards by itself."
-            )
-
-    def start(self) -> Iterator[Any]:
-        return self._watched(super().start())
-
-    def state_dict(self) -> dict[str, Any]:
-        state = super().state_dict()
-        if self._before_fetch is not None:
-            state["before_fetch"] = random_state.from_native(self._before_fetch)
-        return state
-
-    def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
-        return self._watched(super()._seek(state))
-
-    def _skip(self, iterator: Iterator[Any], state: Mapping[str, Any]) -> int:
-        found = sum(1 for _ in islice(iterator, self.batches - 1))
-        # Taking the last finished batch loads the first new one, which must be augmented as it was.
-        random_state.restore(state.get("before_fetch", {}))
-        return found + sum(1 for _ in islice(iterator, 1))
-
-    def _watched(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        if self.workers:
-            yield from iterator
-            return
-        self._before_fetch = random_state.capture_native()
-        for batch in iterator:
-            yield batch
-            self._before_fetch = random_state.capture_native()
-
-
-class StatefulPass(Pass):
-    """A pass over a loader that seeks by its own `state_dict`, such as torchdata's StatefulDataLoader."""
-
-    method = "state_dict"
-    _ended: frozenset[int] = frozenset()
-
-    def caveats(self) -> Iterator[str]:
-        yield from super().caveats()
-        if self.workers:
-            yield (
-                "its workers' global random state is not saved, which matters if the data set draws from it. "
-                "Draw from a generator that the data set keeps in its state_dict, or use num_workers=0"
-            )
-
-    def state_dict(self) -> dict[str, Any]:
-        position = copy.deepcopy(self.loader.state_dict())
-        ended = stateful_loader.ended_in(position) if carried.comes_from(self.loader, "torchdata") else set()
-        return {**super().state_dict(), "position": position, "ended_workers": sorted(ended | self._ended)}
-
-    def _find_sources(self) -> dict[str, carried.Source]:
-        found = super()._find_sources()
-        if not carried.comes_from(self.loader, "torchdata"):
-            return {**found, "state": carried.stateful(self.loader)}
-        # Between passes only its parts are restored: given a finished state, the loader makes two iterators, and
-        # so draws twice from the global generator.
-        links = carried.SAMPLER_LINKS if self.workers else (*carried.SAMPLER_LINKS, "dataset")
-        for prefix, part in carried.parts(self.loader, links):
-            if prefix and carried.is_stateful(part):
-                found[f"{prefix}state"] = carried.stateful(part)
+        last = state.get("fetches", [])
+        found = self._replay.skip(iterator, self.batches - len(last))
+        for is_same in self._replay.matches(iterator, last):
+            found += 1
+            if not is_same:
+                self.report(_DIFFERS)
+        self._fetches = list(last)
         return found
-
-    def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
-        length = length_of(self.loader)
-        if length is not None and length != state["length"] and length < self.batches:
-            raise MismatchError(
-                f"The checkpoint was saved after batch {self.batches}, but this loader has only {length}. {_WAY_OUT}"
-            )
-        if state["workers"] != self.workers:
-            raise MismatchError(
-                f"The loader's position was saved with num_workers={state['workers']} and does not fit "
-                f"num_workers={self.workers}. {_WAY_OUT}"
-            )
-        self.loader.load_state_dict(copy.deepcopy(state["position"]))
-        self._ended = frozenset(state["ended_workers"])
-        with stateful_loader.kept_ended(self.loader, self._ended):
-            return iter(self.iterable)
-
-
-class ResumablePass(Pass):
-    """A pass over a ResumableLoader."""
-
-    method = "resumable"
-
-    def caveats(self) -> Iterator[str]:
-        return iter(())
-
-    @contextmanager
-    def at_epoch(self, epoch: int) -> Iterator[None]:
-        self.loader.set_epoch(epoch)
-        yield
-
-    def start(self) -> Iterator[Any]:
-        self._start = {"random": {}, "sources": {}}
-        return iter(self.iterable)
-
-    def resume_resharded(self, state: Mapping[str, Any]) -> Iterator[Any]:
-        # With shard=False the user cuts the shards, and rank 0's position says nothing about the new ones.
-        if state["method"] == self.method and (self.loader.shard or self._sampler is not None):
-            return self.resume(state)
-        return super().resume_resharded(state)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "position": self.loader.state_dict()}
-
-    def _find_sources(self) -> dict[str, carried.Source]:
-        seed = carried.attribute(self.loader, "seed", automatic=self.loader.seed_is_automatic)
-        return {**carried.generators(self.loader), "seed": seed}
-
-    def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
-        self.loader.load_state_dict(state["position"])
-        return iter(self.iterable)
-
-
-def pass_over(iterable: Iterable[Any]) -> Pass:
-    """Choose the kind of pass that suits a loader, looking through a progress bar."""
-    loader = getattr(iterable, "iterable", iterable) if carried.comes_from(iterable, "tqdm") else iterable
-    if carried.comes_from(loader, "accelerate"):
-        return PreparedPass(iterable, loader)
-    if isinstance(loader, ResumableLoader):
-        return ResumablePass(iterable, loader)
-    return (StatefulPass if carried.is_stateful(loader) else Pass)(iterable, loader)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from trainhooks.compat import worker_info
-from trainhooks.data import carried, devices, random_state
+from trainhooks.data import carried, devices, pipeline, random_state
 from trainhooks.data.order import BuiltInOrder, Order, SampledOrder, derive_seed, shares
 from trainhooks.errors import MismatchError, UsageError
 
@@ -61,7 +61,7 @@ class ResumableLoader(DataLoader[T_co]):
         self.seed = _whole_number("seed", seed)
         self._shuffle = bool(shuffle)
         self._custom_order = sampler if batch_sampler is None else batch_sampler
-        self._presharded = carried.distributed_sampler(self)
+        self._presharded = pipeline.distributed_sampler(self)
         self._epoch = 0
         self._position = 0
         self._restored = False
@@ -142,7 +142,7 @@ class ResumableLoader(DataLoader[T_co]):
             return BuiltInOrder(len(self.sampler), seed if self._shuffle else None)  # type: ignore[arg-type]
         with random_state.preserved():
             random_state.seed_host(derive_seed(seed, "set_epoch"))
-            for _, part in carried.parts(self._custom_order, carried.SAMPLER_LINKS):
+            for _, part in pipeline.parts(self._custom_order, pipeline.SAMPLER_LINKS):
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(self._epoch)
         generators = self._sampler_generators()
@@ -188,7 +188,7 @@ class ResumableLoader(DataLoader[T_co]):
         return self.batch_size or 1
 
     def _sampler_generators(self) -> dict[str, carried.Source]:
-        return carried.generators(self._custom_order, carried.SAMPLER_LINKS)
+        return carried.generators(pipeline.parts(self._custom_order, pipeline.SAMPLER_LINKS))
 
     def _ranks(self) -> tuple[int, int]:
         if self.shard and self._presharded is None and dist.is_available() and dist.is_initialized():
