@@ -236,3 +236,15 @@ def test_a_replay_logs_its_progress_and_can_be_ended_after_any_batch(caplog, mon
     deque(cursor.iterate(range(5), 0))
     assert calls == [False, False, False, True]
     assert "loaded 2 of 3 finished batches" in caplog.text
+
+
+def test_a_position_from_format_1_has_nothing_to_check_and_says_so(caplog):
+    script = plain_script(KINDS["complete"], epochs=2)
+    unbroken = play(script)
+    save = unbroken.saves[25]
+    (position,) = save["cursor"]["open"]
+    for key in ("marks", "next_mark", "first", "fetches", "workers_draw"):
+        del position[key]
+    del position["start"]["attributes"], save["cursor"]["loaders"]["pass 0"]["attributes"]
+    assert play(script, save).log == unbroken.log
+    assert "could not be checked" in caplog.text

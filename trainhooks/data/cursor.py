@@ -54,6 +54,11 @@ class DataCursor:
         """Whether passes from before the save have yet to be met again."""
         return bool(self._pending) or self._next < len(self._finished)
 
+    @property
+    def passes_to_resume(self) -> int:
+        """How many passes were open at the save, and have yet to be met again."""
+        return len(self._pending)
+
     def iterate(self, loader: Iterable[Any], epoch: int | None) -> Generator[Any, None, None]:
         """Yield the batches of one pass, or those that were left of it at the save."""
         # A progress bar hides the loader whose position is kept.

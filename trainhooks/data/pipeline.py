@@ -66,7 +66,7 @@ def all_parts(loader: object) -> list[tuple[str, Any]]:
 
 def members(part: object) -> Iterator[tuple[str, Any]]:
     """Yield what a part holds, with the items of those lists and dicts that hold parts and not samples."""
-    for name, value in _held(part).items():
+    for name, value in list(_held(part).items()):
         yield name, value
         if isinstance(value, dict):
             items: Iterator[tuple[Any, Any]] = iter(dict.items(value))

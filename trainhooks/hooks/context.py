@@ -141,6 +141,13 @@ class HookContext:
         """Have ``function`` called once training has ended well, after the last save and the outputs."""
         self._wishes.last_calls.append(function)
 
+    def call_while_replaying(self, function: Callable[[], None]) -> None:
+        """Have ``function`` called after each finished batch that a resume loads again, which may take long.
+
+        If it requests a stop with an ``exit_code``, the run exits at once: there is nothing new to save.
+        """
+        self._wishes.replay_calls.append(function)
+
     def retain(
         self,
         *,

@@ -60,6 +60,8 @@ class PreemptionHook(Hook):
         if threading.current_thread() is not threading.main_thread():
             log.warning("Only the main thread can catch signals, so this run will not save when it is preempted.")
             return
+        # The deadline does not end a replay: a job whose replay outlasts it would never train again.
+        context.call_while_replaying(lambda: self._heed_signals(context))
         self._changes.enter_context(shielded_workers(self.signals, signalled=lambda: bool(self._received)))
         for number in self.signals:
             previous = self._previous[number] = signal.signal(number, self._on_signal)
@@ -68,9 +70,7 @@ class PreemptionHook(Hook):
 
     def after_step(self, context: HookContext) -> None:
         if self._received:
-            # Copied in one step: another signal may add to it at any time.
-            first, *_ = self._received
-            context.request_stop(signal.Signals(first).name, exit_code=self.exit_code)
+            self._heed_signals(context)
         elif self._is_late() and context.progress.epoch != context.total_epochs:
             context.request_stop("the deadline", exit_code=self.exit_code)
 
@@ -97,6 +97,12 @@ class PreemptionHook(Hook):
         # A signal during the last save: the code after the block would only be killed, so it waits for the rerun.
         if self._signalled_at_the_end:
             raise SystemExit(self.exit_code)
+
+    def _heed_signals(self, context: HookContext) -> None:
+        if self._received:
+            # Copied in one step: another signal may add to it at any time.
+            first, *_ = self._received
+            context.request_stop(signal.Signals(first).name, exit_code=self.exit_code)
 
     def _is_late(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline

@@ -52,6 +52,7 @@ class Wishes:
 
     requests: list[SaveRequest | StopRequest | FailRequest] = field(default_factory=list)
     last_calls: list[Callable[[], None]] = field(default_factory=list)
+    replay_calls: list[Callable[[], None]] = field(default_factory=list)
     rules: Retention = field(default_factory=Retention)
     policy: Policy | None = None
     start: StartPolicy | None = None

@@ -55,6 +55,7 @@ class Launch:
         live, savers = live_state(state), list[Saver]()
         live.run = RunParts(ranks, stages.stateful, position, GradientWatch(live.optimizers.values(), stack))
         # These refer to each other, and would keep the model in memory until a full garbage collection.
+        stack.callback(self._wishes.replay_calls.clear)
         for release in (self._wishes.last_calls.clear, position.close, lambda: setattr(live, "run", RunParts())):
             stack.callback(release)
         # Ranks that started a second apart may each have made up another name. The leader's stands.
@@ -85,6 +86,10 @@ class Launch:
                     "This run has ended (%s). To train on, use a new folder and resume_from.", position.finished_by
                 )
             ranks.together(lambda: [stage(context) for stage in stages.after_load])
+            # The ranks meet in each pass that they resume, which they can do only if they have as many.
+            most, negated_least = ranks.maximum([position.cursor.passes_to_resume, -position.cursor.passes_to_resume])
+            if most == -negated_least:
+                position.cursor.while_replaying = self.points.reach_in_replay
 
     def check_savable(self) -> None:
         check_savable(live_state(self._state), self._ranks, layout_of(self._processor).check)

@@ -28,6 +28,7 @@ class Point(enum.IntEnum):
     EPOCH_END = 1
     SAVE = 2
     BLOCK_END = 3
+    REPLAY = 4
 
 
 class SafePoints:
@@ -36,6 +37,7 @@ class SafePoints:
     ) -> None:
         self._saver, self._ranks, self._stages = saver, ranks, stages
         self._context, self._requests, self._position = context, wishes.requests, position
+        self._replay_calls = wishes.replay_calls
 
     def reach(self, point: Point) -> None:
         """Serve the requests made so far. With none, this is one small collective."""
@@ -60,6 +62,30 @@ class SafePoints:
                 f"The ranks are out of step: one is at {_place(-earliest)}, another at {_place(latest)}. {_ALIKE}"
             )
         return bool(any_asked), bool(any_busy)
+
+    def reach_in_replay(self, finished: bool) -> None:
+        """Exit if a hook on any rank asks for that. A rank that has ``finished`` keeps step until all have."""
+        while True:
+            earlier = len(self._requests)
+            for call in self._replay_calls:
+                call()
+            stops = [
+                item
+                for item in self._requests[earlier:]
+                if isinstance(item, StopRequest) and item.exit_code is not None
+            ]
+            asked, replaying = bool(stops), not finished
+            if self._ranks.world_size > 1:
+                asked, replaying = self.agree(Point.REPLAY, asked, replaying)
+            if asked and replaying:
+                stop = next(stop for own in self._ranks.gather_all(stops) for stop in own)
+                self._log(
+                    logging.WARNING,
+                    f"Stopped by {stop.reason} while resuming at step {self._position.step}. Run it again to carry on.",
+                )
+                raise SystemExit(stop.exit_code)
+            if not (finished and replaying):
+                return
 
     def shared_metrics(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         """Each metric from the lowest rank that has a value for it."""
