@@ -1,11 +1,13 @@
-"""Streaming data sets from `datasets`, whose state_dict leaves out the shuffle buffer."""
+"""Data sets from `datasets`. The state_dict of a streaming one leaves out the shuffle buffer."""
 
 import datasets
 import pytest
+import tokenizers
+import transformers
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.data_order.loop import inexact_saves, play, stopped_again_and_again, warnings_in
+from tests.data_order.loop import inexact_saves, plain_script, play, stopped_again_and_again, warnings_in
 
 STREAMS = {
     "in order": lambda stream: stream,
@@ -51,4 +53,19 @@ def test_shuffled_stream_resumes_exactly_without_a_stateful_loader(make_loader, 
 def test_stream_with_workers_resumes_exactly(name, caplog):
     script = job(name, lambda stream: StatefulDataLoader(stream, batch_size=2, num_workers=2), set_epoch=True)
     assert inexact_saves(script, only=[0, 9, 17, 18, 19, 20, 38]) == []
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+def test_masked_language_modelling_with_a_seeded_collator_resumes_exactly(kind, caplog):
+    def make_loader():
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate("pmabc")}, "p"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="p", mask_token="m")
+        rows = datasets.Dataset.from_dict({"text": ["a b c " * n for n in range(1, 7)]})
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=1)
+        data = rows.with_transform(lambda batch: tokenizer(batch["text"]))
+        return kind(data, 2, shuffle=True, collate_fn=lambda samples: collator(samples)["input_ids"])
+
+    assert inexact_saves(plain_script(make_loader)) == []
     assert warnings_in(caplog) == []

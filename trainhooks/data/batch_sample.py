@@ -43,7 +43,9 @@ def spread(array: Any) -> Any:
         return array.flat[::stride]
     if array.is_contiguous():
         return array.detach().view(-1)[::stride].clone(memory_format=torch.contiguous_format)
-    return array.detach().take(torch.arange(0, array.numel(), stride, device=array.device))
+    # Not reshape, which would copy every element.
+    indices = np.unravel_index(np.arange(0, array.numel(), stride), tuple(array.shape))
+    return array.detach()[tuple(map(torch.from_numpy, map(np.ascontiguousarray, indices)))]
 
 
 def is_dense(value: object) -> bool:
