@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -62,6 +63,15 @@ class Ramp:
     def __call__(self, value):
         self.calls += 1
         return torch.as_tensor(value) * self.calls
+
+
+class Visits:
+    def __init__(self):
+        self.counts = Counter()
+
+    def __call__(self, index):
+        self.counts[index] += 1
+        return self.counts[index]
 
 
 class Rounds:
@@ -136,6 +146,7 @@ PIPELINES = {
         "dataset": Subset(ConcatDataset([Samples(Jitter()), Samples(Ramp())]), range(3, 9))
     },
     "generator made late": lambda: {"dataset": Samples(LazyJitter())},
+    "counts by index": lambda: {"dataset": Samples(Visits()), "shuffle": True},
     "closure": lambda: {"dataset": Samples(closure())},
     "collator": lambda: {"dataset": Samples(), "collate_fn": Ramp()},
     "partial": lambda: {"dataset": Samples(), "collate_fn": partial(add_noise, dice=torch.Generator().manual_seed(0))},

@@ -101,18 +101,21 @@ class KeepsWhatWasLoaded(IterableDataset):
         self.start = state
 
 
+PASSES, SERVED = ("count", "passes"), ("count", "served")
+
+
 class LoadsLate:
     """Its state is no plain attribute, and a loaded one takes effect with the next pass."""
 
     def __init__(self):
-        self.counts, self.loaded = {0: 0, 1: 0}, None
+        self.counts, self.loaded = {PASSES: 0, SERVED: 0}, None
 
     def __iter__(self):
         self.counts, self.loaded = self.loaded or self.counts, None
-        while self.counts[1] < LENGTH:
-            self.counts[1] += 1
-            yield 1000 * self.counts[0] + self.counts[1]
-        self.counts = {0: self.counts[0] + 1, 1: 0}
+        while self.counts[SERVED] < LENGTH:
+            self.counts[SERVED] += 1
+            yield 1000 * self.counts[PASSES] + self.counts[SERVED]
+        self.counts = {PASSES: self.counts[PASSES] + 1, SERVED: 0}
 
     def state_dict(self):
         return dict(self.counts)

@@ -1,7 +1,7 @@
 """Read and set the attributes of one part of a data pipeline, telling plain data from caches and handles."""
 
 import copy
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -103,7 +103,7 @@ def _refill(live: Any, value: Any) -> bool:
 def _hash_if_plain(value: Any, hashed: Any, budget: int, depth: int = 0) -> int:
     """Return what is left of the budget of items, which is negative if the value is too large or no plain data.
 
-    Sets, masks, dicts by index and collections of arrays are what caches are made of, so they do not count as plain.
+    Sets, masks and collections of arrays are what caches are made of, so they do not count as plain.
     """
     kind = type(value)
     if kind in _ATOMS or (isinstance(value, np.generic) and value.dtype.kind in "biuf"):
@@ -113,9 +113,11 @@ def _hash_if_plain(value: Any, hashed: Any, budget: int, depth: int = 0) -> int:
         return budget - 1
     if kind in (np.ndarray, torch.Tensor):
         return budget - 1 if not depth and _hash_if_small(value, hashed) else -1
+    if kind is Counter or (kind is defaultdict and value.default_factory in (int, float)):
+        kind = dict
     if kind not in (list, tuple, deque, dict) or len(value) > budget or depth > 8:
         return -1
-    if kind is dict and not all(type(key) is str and key != plain.TAG for key in value):
+    if kind is dict and not all(type(key) in (str, int) and key != plain.TAG for key in value):
         return -1
     hashed.update(f"{kind.__name__}{list(value) if kind is dict else len(value)}".encode())
     for item in list(value.values() if kind is dict else value):
