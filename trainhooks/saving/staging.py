@@ -16,6 +16,7 @@ from trainhooks.formats import plain
 from trainhooks.saving.memory import available_bytes
 from trainhooks.storage.direct import allocate
 from trainhooks.tensors.identity import is_dense, is_dtensor, local_part
+from trainhooks.tensors.subclasses import host_copy, is_wrapper, map_inner
 
 log = logging.getLogger(__name__)
 
@@ -50,19 +51,24 @@ class HostBuffers:
         layout: _Layout = []
 
         def enlist(tensor: torch.Tensor) -> torch.Tensor:
-            local = tensor if type(tensor) is torch.Tensor else local_part(tensor)
-            if is_dense(local) and local.numel():
-                form = local.shape, local.dtype, local.stride()
-                slot = slot_of[id(tensor)] = slots.setdefault((local.data_ptr(), local.device, form), len(sources))
+            if type(tensor) is not torch.Tensor and is_dtensor(tensor):
+                enlist(local_part(tensor))
+            elif is_dense(tensor) and tensor.numel():
+                form = tensor.shape, tensor.dtype, tensor.stride()
+                slot = slot_of[id(tensor)] = slots.setdefault((tensor.data_ptr(), tensor.device, form), len(sources))
                 if slot == len(sources):
-                    sources.append(local)
+                    sources.append(tensor)
                     layout.append(form)
+            elif is_wrapper(tensor):
+                map_inner(tensor, enlist)
             return tensor
 
         def copied(tensor: torch.Tensor) -> torch.Tensor:
-            slot = slot_of.get(id(tensor))
-            local = local_part(tensor).to("cpu", copy=True) if slot is None else self._buffers[slot]
-            return local if type(tensor) is torch.Tensor or not is_dtensor(tensor) else with_local_part(tensor, local)
+            if (slot := slot_of.get(id(tensor))) is not None:
+                return self._buffers[slot]
+            if is_dtensor(tensor):
+                return with_local_part(tensor, copied(local_part(tensor)))
+            return map_inner(tensor, copied) if is_wrapper(tensor) else host_copy(tensor)
 
         plain.map_tensors(tree, enlist)
         gpus = {source.device for source in sources if source.is_cuda}

@@ -1,0 +1,65 @@
+"""The records that stand for NumPy values and for the built-in types that torch's safe loader does not read."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict, deque
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+_FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set)}
+
+
+def take_apart(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """The kind and the fields of the record for ``value``, or None if it is of no such type."""
+    kind = type(value)
+    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
+        fields = {"dtype": value.dtype.str, "shape": list(value.shape), "data": _byte_tensor(value.tobytes())}
+        return "ndarray" if kind is np.ndarray else "numpy_scalar", fields
+    if kind in (bytes, bytearray, io.BytesIO):
+        return kind.__name__, {"data": _byte_tensor(value.getvalue() if kind is io.BytesIO else value)}
+    if kind in (set, frozenset):
+        return kind.__name__, {"items": sorted(value, key=repr)}
+    if kind is deque:
+        return "deque", {"items": list(value), "maxlen": value.maxlen}
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        return "defaultdict", {"factory": value.default_factory.__name__, "items": dict(value)}
+    if kind is range:
+        return "range", {"items": [value.start, value.stop, value.step]}
+    if kind is int:
+        return "int", {"hex": hex(value)}
+    if isinstance(value, PurePath):
+        return "path", {"text": str(value)}
+    return None
+
+
+def _byte_tensor(data: bytes) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())
+
+
+def _bytes(record: dict[str, Any]) -> bytes:
+    return bytes(record["data"].numpy().tobytes())
+
+
+def _array(record: dict[str, Any]) -> Any:
+    return np.frombuffer(bytearray(_bytes(record)), dtype=np.dtype(record["dtype"])).reshape(record["shape"])
+
+
+BUILDERS: dict[str, Callable[[dict[str, Any]], Any]] = {
+    "ndarray": _array,
+    "numpy_scalar": lambda record: _array(record)[()],
+    "bytes": _bytes,
+    "bytearray": lambda record: bytearray(_bytes(record)),
+    "BytesIO": lambda record: io.BytesIO(_bytes(record)),
+    "set": lambda record: set(record["items"]),
+    "frozenset": lambda record: frozenset(record["items"]),
+    "deque": lambda record: deque(record["items"], record["maxlen"]),
+    "defaultdict": lambda record: defaultdict(_FACTORIES[record["factory"]], record["items"]),
+    "range": lambda record: range(*record["items"]),
+    "int": lambda record: int(record["hex"], 16),
+    "path": lambda record: Path(record["text"]),
+}
