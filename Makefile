@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench soak fuzz
+.PHONY: demo test lint docs bench soak fuzz
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.docs
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -33,6 +36,10 @@ fuzz: .venv/.fuzz
 
 .venv/.dev: .venv/.package
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/.docs: .venv/.package
+	$(PIP) --editable '.[docs]'
 	touch $@
 
 .venv/.fuzz: .venv/.package

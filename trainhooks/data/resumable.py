@@ -24,11 +24,12 @@ T_co = TypeVar("T_co", covariant=True)
 class ResumableLoader(DataLoader[T_co]):
     """A `DataLoader` that seeks without loading, and gives the same batches for any number of workers.
 
-    It takes `DataLoader`'s arguments, and:
+    It takes `DataLoader`'s arguments, and two more.
 
-    seed: decides the order and the augmentation. The default is the seed of `generator`, or else
-        `torch.initial_seed()`, on rank 0.
-    shard: split each epoch among the ranks of `torch.distributed`. A `DistributedSampler` is never split again.
+    Args:
+        seed: Decides the order and the augmentation. The default is the seed of `generator`, or else
+            `torch.initial_seed()`, on rank 0.
+        shard: Split each epoch among the ranks of `torch.distributed`. A `DistributedSampler` is never split again.
     """
 
     def __init__(

@@ -43,8 +43,11 @@ class Progress:
     """What is completed: epochs, optimizer steps in all, and batches of the open epoch."""
 
     epoch: int = 0
+    """The epochs that have ended."""
     step: int = 0
+    """The optimizer steps of the whole run."""
     batch: int = 0
+    """The batches of the open epoch."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class BestCheckpointHook(Hook):
     """
 
     priority = 90
+    """It runs after your own hooks, which have 50 unless you set another."""
 
     def __init__(self, metric_key: str, rule: str = "max", keep: int = 1, restore_best: bool = False) -> None:
         ranking = arguments.ranking(metric_key, rule, keep)
@@ -31,19 +32,23 @@ class BestCheckpointHook(Hook):
         self._trained = False
 
     def before_run(self, context: HookContext) -> None:
+        """Have the run keep and publish the best checkpoints."""
         context.keep_best(self.metric_key, self.rule, self.keep, restore=self.restore_best)
         self._reported, self._trained = set(), False
         context.call_at_end(lambda: self._check_at_the_end(context))
 
     def after_load(self, context: HookContext) -> None:
+        """Note which metrics earlier launches reported."""
         self._reported.update(key for checkpoint in context.checkpoints for key in checkpoint.metrics)
 
     def after_step(self, context: HookContext) -> None:
+        """Ask for a save if the step's score is among the best."""
         self._trained = True
         if context.metrics:
             self._consider(context, epoch_end=False)
 
     def after_epoch(self, context: HookContext) -> None:
+        """Ask for a save if the epoch's score is among the best."""
         self._trained = True
         self._consider(context, epoch_end=True)
 

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 class Hook:
     """Override the stages that you need. Hooks run on the training thread of every rank.
 
-    Lower ``priority`` runs first, and ties in the order given; the built-in hooks have 90. A hook that overrides
-    ``state_dict`` has its state stored under its ``name``: its key if hooks are given as a mapping, else the class's
-    name. After a stop that saved, no epoch, step or batch stage runs a second time. After a kill, those since the last
+    After a stop that saved, no epoch, step or batch stage runs a second time. After a kill, those since the last
     checkpoint do, starting from the state that it stored.
     """
 
     priority: int = 50
+    """Lower runs first, and ties run in the order given. The built-in hooks have 90."""
     name: str | None = None
+    """The name that its state is stored under, if ``hooks`` is a list. The default is the class's name."""
 
     def before_run(self, context: HookContext) -> None:
         """At every launch, before anything is loaded."""
@@ -53,7 +53,7 @@ class Hook:
         """Last of all, however the block ends: put back what ``before_run`` changed."""
 
     def state_dict(self) -> Mapping[str, Any]:
-        """State to keep over a restart. The writing rank's is stored, and every rank gets it back."""
+        """State to keep over a restart. The leader's is stored, and every rank gets it back."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -30,6 +30,7 @@ class CheckpointHook(Hook):
     """
 
     priority = 90
+    """It runs after your own hooks, which have 50 unless you set another."""
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class CheckpointHook(Hook):
         self._clock = 0.0
 
     def before_run(self, context: HookContext) -> None:
+        """Set the run's retention rules, and start the clock."""
         context.retain(keep_last=self.keep_last, keep_every_epochs=self.keep_every_epochs, policy=self.retention)
         self._budget = None if self.max_overhead is None else OverheadBudget(self.max_overhead)
         self._clock = time.monotonic()
@@ -70,11 +72,13 @@ class CheckpointHook(Hook):
             log.warning("With save_optimizers=False only a preemption's checkpoint resumes exactly.")
 
     def after_step(self, context: HookContext) -> None:
+        """Ask for a save if one is due by steps or by time."""
         if self.every_steps and context.step % self.every_steps == 0:
             self._request(context, "every_steps")
         self._check_clocks(context)
 
     def after_epoch(self, context: HookContext) -> None:
+        """Ask for a save if one is due by epochs or by time, or if this was the last epoch."""
         epoch = context.progress.epoch
         if self.every_epochs and epoch % self.every_epochs == 0:
             self._request(context, "every_epochs")
@@ -88,6 +92,7 @@ class CheckpointHook(Hook):
         self._check_clocks(context)
 
     def after_run(self, context: HookContext) -> None:
+        """With ``save_last``, ask for a save of any work that is not saved yet."""
         if self.save_last and context.has_unsaved_work:
             self._request(context, "last", periodic=False)
 

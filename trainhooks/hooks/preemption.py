@@ -33,6 +33,7 @@ class PreemptionHook(Hook):
     """
 
     priority = 90
+    """It runs after your own hooks, which have 50 unless you set another."""
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class PreemptionHook(Hook):
         self._process = 0
 
     def before_run(self, context: HookContext) -> None:
+        """Install the signal handlers, and start counting towards the deadline."""
         self._previous, self._received, self._signalled_at_the_end, self._process = {}, {}, False, os.getpid()
         self._deadline = None if self.deadline_minutes is None else time.monotonic() + self.deadline_minutes * 60
         if not self.signals:
@@ -69,15 +71,18 @@ class PreemptionHook(Hook):
             self._changes.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
 
     def after_step(self, context: HookContext) -> None:
+        """Ask to save and exit if a signal has come or the deadline has passed."""
         if self._received:
             self._heed_signals(context)
         elif self._is_late() and context.progress.epoch != context.total_epochs:
             context.request_stop("the deadline", exit_code=self.exit_code)
 
     def after_epoch(self, context: HookContext) -> None:
+        """Do the same as after a step."""
         self.after_step(context)
 
     def after_run(self, context: HookContext) -> None:
+        """Heed a signal that came after the last step. The deadline no longer counts."""
         self._deadline = None
         self.after_step(context)
 
@@ -87,6 +92,7 @@ class PreemptionHook(Hook):
         context.call_at_end(look_once_more)
 
     def close(self) -> None:
+        """Put the earlier handlers back, and call those of the signals that came."""
         self._changes.close()
         received, self._received = self._received, {}
         for number in received:

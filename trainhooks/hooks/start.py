@@ -13,7 +13,11 @@ from trainhooks.hooks.hook import Hook
 
 
 class LoadCheckpointHook(Hook):
-    """The run's own newest good checkpoint wins; else ``resume_from``, which is never modified; else the initializer.
+    """Says what a run starts from while its folder has no checkpoint of its own.
+
+    The run's own newest good checkpoint wins; else ``resume_from``, which is never modified; else the initializer.
+    With ``resume=False``, a folder that has checkpoints is refused. With ``strict=False``, keys and components that
+    only one side has are reported and not refused.
 
     ``load_all_state=False`` takes only the weights of ``resume_from``: the run's own checkpoints always load whole.
     ``model_weight_initializer`` is called with the model. ``initialize_after_preemption`` runs it before a resume too,
@@ -21,6 +25,7 @@ class LoadCheckpointHook(Hook):
     """
 
     priority = 90
+    """It runs after your own hooks, which have 50 unless you set another."""
 
     def __init__(
         self,
@@ -54,6 +59,7 @@ class LoadCheckpointHook(Hook):
             )
 
     def before_run(self, context: HookContext) -> None:
+        """Tell the run what to start from."""
         context.start_from(
             self.resume_from,
             resume=self.resume,

@@ -35,6 +35,7 @@ class AcceleratorState:
         self._accelerator = accelerator
 
     def state_dict(self) -> dict[str, Any]:
+        """The place within gradient accumulation, and the loss scaler's state."""
         accelerator = self._accelerator
         return {
             "step": accelerator.step,
@@ -44,6 +45,7 @@ class AcceleratorState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Put back what ``state_dict`` gave."""
         accelerator = self._accelerator
         scales = accelerator.scaler is not None and accelerator.scaler.is_enabled()
         if scales and state["scaler"]:

@@ -53,10 +53,14 @@ class CheckpointProcessor:
     """
 
     model_suffix = ".pth"
+    """What follows a checkpoint's name in that of the model's file."""
     trainer_state_suffix = "_trainer_state.pth"
+    """The same for the trainer state's file. Keep ``_trainer_state.`` at its start."""
     # For subclasses that define an __init__ and do not call ours.
     skip_saving_parameters: tuple[str, ...] = ()
+    """Globs for the frozen tensors that checkpoints leave out."""
     tokenizer: Any = None
+    """An object with ``save_pretrained``, whose files go into the output folders."""
 
     def __init__(self, skip_saving_parameters: str | Sequence[str] = (), *, tokenizer: Any = None) -> None:
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
@@ -126,7 +130,7 @@ class CheckpointProcessor:
                 storage.write_bytes(storage.join(folder, name), data)
 
     def should_save_on_rank(self, rank: int) -> bool:
-        """Whether this rank writes. True for exactly one."""
+        """Whether this rank is the leader, which commits the checkpoints. It must be true for exactly one."""
         return rank == 0
 
     def initialize_model(

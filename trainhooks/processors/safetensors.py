@@ -15,8 +15,10 @@ class SafetensorsProcessor(CheckpointProcessor):
     """Writes ``epoch_3.safetensors`` and ``output/model.safetensors``. Tied weights are stored once and stay tied."""
 
     model_suffix = ".safetensors"
+    """The ending of the model's file."""
 
     def save_model_state(self, state_dict: Mapping[str, Any], file: BinaryIO) -> None:
+        """Write the model's file as safetensors."""
         safetensors_file.write(file, state_dict)
 
 

@@ -29,12 +29,21 @@ _WATCHED_STEPS = 3
 
 
 class Run:
-    """Entering the block resumes, if there is anything to resume. Leaving it waits for the save in flight.
+    """Makes a training loop resumable. Use it as ``with Run(...) as run:``.
 
-    ``optimizer`` and ``lr_scheduler`` may be mappings from names. ``components`` are named objects with ``state_dict``
-    and ``load_state_dict``, the same on all ranks; ``per_rank_components`` are stored for each rank. Without ``hooks``
-    the run saves each epoch and handles preemption. ``config`` is stored without its secrets. With ``background``, a
-    save holds up training only for a copy of the state.
+    Entering the block resumes, if there is anything to resume. Leaving it waits for the save in flight.
+
+    Args:
+        directory: The run folder, local or remote. It must be the same at every launch.
+        model: The model, with or without wrappers such as DDP.
+        optimizer: An optimizer, or a mapping from names to optimizers.
+        lr_scheduler: A scheduler, or a mapping from names to schedulers.
+        components: Named objects with ``state_dict`` and ``load_state_dict``, the same on all ranks.
+        per_rank_components: The same, stored for each rank.
+        hooks: A list, or a mapping from names. Without it the run saves each epoch and handles preemption.
+        processor: How the files are written. The default is ``CheckpointProcessor()``.
+        config: The job's settings, which are stored without their secrets.
+        background: Whether a save holds up training only for a copy of the state.
     """
 
     def __init__(
@@ -152,6 +161,7 @@ class Run:
 
         It is for a trainer that owns its loop, and so cannot use ``epochs``. Call it first in each epoch, and
         ``epoch_end`` last. With ``total_epochs``, the last epoch is saved as it ends, before any later code runs.
+        It begins an epoch whenever it is called, so the trainer must heed ``should_stop`` and its own total.
         """
         run, position = self._opened(), self._position
         if self._started_epoch == position.epoch:

@@ -23,14 +23,22 @@ class TrainingState:
     """What a processor saves and loads, given as to ``Run``. A load sets ``progress`` and ``metrics``."""
 
     model: Module
+    """The model, with or without wrappers such as DDP."""
     optimizer: Any = None
+    """An optimizer, or a mapping from names to optimizers."""
     lr_scheduler: Any = None
+    """A scheduler, or a mapping from names to schedulers."""
     _: KW_ONLY
     components: Mapping[str, Any] | None = None
+    """Other objects to save, by name. They are the same on all ranks."""
     per_rank_components: Mapping[str, Any] | None = None
+    """Objects that are stored for each rank, by name."""
     config: Any = None
+    """The job's settings, which are stored without their secrets."""
     progress: Progress = field(default_factory=Progress)
+    """The counts that a save records and a load sets."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    """The numbers that a save records and a load sets."""
 
     def __post_init__(self) -> None:
         live_state(self)

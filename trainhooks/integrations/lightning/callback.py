@@ -63,6 +63,7 @@ class TrainhooksCallback(Callback):
         self._changes = contextlib.ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Remove Lightning's default ``ModelCheckpoint``, and refuse a trainer that cannot resume exactly."""
         _refuse_other_package(trainer)
         _remove_default_checkpoint(trainer)
         if stage != "fit" or _is_trial(trainer):
@@ -74,6 +75,7 @@ class TrainhooksCallback(Callback):
             self._changes.enter_context(hold_back_loaders(trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Have the fit loop run inside a ``Run``."""
         if _is_trial(trainer):
             log.info("With fast_dev_run, TrainhooksCallback neither resumes nor saves.")
             return
@@ -88,9 +90,11 @@ class TrainhooksCallback(Callback):
         self._changes.enter_context(replaced(trainer, "_run_stage", lambda: self._fit(trainer)))
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Put back what the callback changed in the trainer."""
         self._changes.close()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Put back what the callback changed in the trainer."""
         self._changes.close()
 
     def _fit(self, trainer: Trainer) -> None:
