@@ -1,2 +1,3 @@
 _target_: trainhooks.CheckpointProcessor
 skip_saving_parameters: []
+skip_frozen: false

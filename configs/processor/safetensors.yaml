@@ -1,2 +1,3 @@
 _target_: trainhooks.SafetensorsProcessor
 skip_saving_parameters: []
+skip_frozen: false

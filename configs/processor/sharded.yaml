@@ -1,2 +1,3 @@
 _target_: trainhooks.ShardedProcessor
 skip_saving_parameters: []
+skip_frozen: false

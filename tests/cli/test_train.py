@@ -44,6 +44,18 @@ def test_preempted_job_ends_like_an_unbroken_one(train, choices):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.parametrize("processor", ["default", "safetensors", "sharded"])
+def test_skip_frozen_is_a_key_of_each_processor(train, processor):
+    assert train("model._target_=mine.PartlyFrozen", f"processor={processor}", "processor.skip_frozen=true")[0] == 0
+    assert set(weights("runs/default")) - set(th.load_weights("runs/default/epoch_2")) == {"0.weight", "0.bias"}
+
+
+def test_own_processor_need_not_know_skip_frozen_unless_it_is_set(train):
+    assert train("processor._target_=mine.OwnProcessor")[0] == 0
+    status, output = train("processor._target_=mine.OwnProcessor", "processor.skip_frozen=true")
+    assert status != 0 and "takes no such argument" in output
+
+
 def test_finished_job_run_again_changes_no_file(train, tmp_path):
     train()
     before = contents(tmp_path)

@@ -16,6 +16,17 @@ class Net(nn.Sequential):
         super().__init__(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Linear(width, 2))
 
 
+class PartlyFrozen(Net):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self[0].requires_grad_(False)
+
+
+class OwnProcessor(th.CheckpointProcessor):
+    def __init__(self, skip_saving_parameters):
+        super().__init__(skip_saving_parameters)
+
+
 class Buggy(nn.Module):
     def __init__(self):
         raise ValueError("a bug of my own")

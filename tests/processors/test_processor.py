@@ -240,11 +240,11 @@ def test_run_goes_through_every_strategy(tmp_path):
     def spy(name):
         return lambda *args, **kwargs: (called.add(name), getattr(th.CheckpointProcessor, name)(*args, **kwargs))[1]
 
-    processor = type("Spy", (th.CheckpointProcessor,), {name: spy(name) for name in strategies})()
+    processor = type("Spy", (th.CheckpointProcessor,), {name: spy(name) for name in strategies})(skip_frozen=True)
     for epochs in (1, 2):
         hooks = [th.CheckpointHook(keep_last=1), th.LoadCheckpointHook(model_weight_initializer=lambda model: None)]
         Job(tmp_path).train(epochs, hooks, processor=processor)
-    assert called == strategies and len(strategies) == 11
+    assert called == strategies and len(strategies) == 13
 
 
 def test_link_prepare_and_remove_need_no_run(tmp_path):

@@ -159,3 +159,40 @@ def test_sam2_checkpoint_may_lack_what_this_run_skips(tmp_path):
         1, [th.LoadCheckpointHook(resume_from=tmp_path / "c.pt")], processor=skipping()
     )
     assert_same(job.weights, source.weights)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_skip_frozen_needs_no_patterns(tmp_path, processor):
+    expected = frozen_job(tmp_path / "a").train(2).weights
+    frozen_job(tmp_path / "b").train(2, [StopAt(4)], processor=processor(skip_frozen=True))
+    assert list(th.load_weights(tmp_path / "b/iter_4")) == ["head.weight", "head.bias"]
+    assert_same(frozen_job(tmp_path / "b").train(2, processor=processor(skip_frozen=True)).weights, expected)
+    assert_same(dict(th.load_weights(tmp_path / "b/output")), expected)
+
+
+def test_skip_frozen_with_nothing_frozen_stores_all_and_links_the_output(tmp_path):
+    job = Job(tmp_path).train(2, [StopAt(4)], processor=th.CheckpointProcessor(skip_frozen=True))
+    assert_same(dict(th.load_weights(tmp_path / "output")), job.weights)
+
+
+def test_skip_frozen_keeps_the_buffers_of_layers_that_train_and_takes_names_literally(tmp_path):
+    model = nn.ModuleDict({"a[0]": nn.Linear(2, 2).requires_grad_(False), "a0": nn.BatchNorm1d(2)})
+    model["a0"].bias.requires_grad_(False)
+    th.CheckpointProcessor(skip_frozen=True).save_checkpoints(th.TrainingState(model), tmp_path / "one")
+    assert set(model.state_dict()) - set(torch.load(tmp_path / "one.pth")) == {"a[0].weight", "a[0].bias", "a0.bias"}
+
+
+def test_skip_frozen_runs_the_initializer_again_and_guards_the_base_where_it_may_not(tmp_path):
+    def launch(folder, seed, stop=None, **policy):
+        hooks = [th.LoadCheckpointHook(model_weight_initializer=set_backbone, **policy), StopAt(stop)]
+        return frozen_job(tmp_path / folder, seed).train(2, hooks, processor=th.CheckpointProcessor(skip_frozen=True))
+
+    launch("b", 0, 2)
+    assert_same(launch("b", 1).weights, launch("a", 0).weights)
+    with pytest.raises(th.MismatchError, match="initializer set tensors that checkpoints leave out"):
+        launch("c", 0, initialize_after_preemption=False)
+
+
+def test_skip_frozen_takes_no_text():
+    with pytest.raises(th.UsageError, match="True or False"):
+        th.CheckpointProcessor(skip_frozen="no")

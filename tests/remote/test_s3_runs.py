@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import trainhooks as th
+from tests.processors.test_output_kernels import head_of
+from tests.processors.test_output_kernels import launch as launch_with_kernels
 from tests.training import Job, StopAt, assert_same, names
 
 PROCESSORS = [th.CheckpointProcessor, th.SafetensorsProcessor, th.ShardedProcessor]
@@ -38,6 +40,15 @@ def test_best_and_last_are_kept_and_their_outputs_are_copied_on_the_server(url, 
     assert server.get(f"{url}/output_best/pytorch_model.bin") == server.get(f"{url}/epoch_2.pth")
     assert {method for method, key in requests if key.endswith("pytorch_model.bin")} == {"copy_object"}
     assert not [key for method, key in requests if method == "get_object" and key.endswith(".pth")]
+
+
+def test_files_of_output_kernels_are_kept_up_to_date_and_checked(url, server):
+    launch_with_kernels(url, 7, skip_frozen=True)
+    assert_same(dict(th.load_weights(f"{url}/output")), head_of(f"{url}/iter_7"))
+    launch_with_kernels(url, skip_frozen=True)
+    assert_same(dict(th.load_weights(f"{url}/output_best")), head_of(f"{url}/epoch_2"))
+    assert "output_best/parts/bias.safetensors" in server.keys(url)
+    assert {check.status for check in th.tools.verify(url).checks} == {"ok"}
 
 
 def test_a_save_writes_its_manifest_last_and_its_cost_does_not_grow(url, requests):

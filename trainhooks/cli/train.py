@@ -16,7 +16,7 @@ from trainhooks.wording import printable_lines
 _EXAMPLES = """\
 groups (the first option is the default):
   model=digits    data=digits    optimizer=adamw|sgd    scheduler=exponential|cosine|step|plateau|none
-  processor=default|safetensors|sharded    hooks=default|'[checkpoint,best,load,preemption]'
+  processor=default|safetensors|sharded|peft    hooks=default|'[checkpoint,best,load,preemption]'
 
 examples:
   trainhooks train                                    train on the digits, in runs/default

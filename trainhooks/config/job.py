@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from trainhooks import BestCheckpointHook, EpochTrainer, Hook, ResumableLoader, storage
 from trainhooks.compat import accelerate_state
 from trainhooks.config.folders import job_folder
-from trainhooks.config.targets import build, check, plain
+from trainhooks.config.targets import build, check, lacks_argument, plain
 from trainhooks.errors import UsageError
 from trainhooks.folder.catalogue import list_checkpoints
 from trainhooks.hooks import arguments
@@ -66,7 +66,7 @@ def build_trainer(cfg: DictConfig, hooks: Mapping[str, Hook], swept: Sequence[st
         train_loader=_loader(train, options),
         val_loader=None if val is None else _loader(val, options | {"shuffle": False, "drop_last": False}),
         hooks=hooks,
-        processor=_optional(cfg, "processor"),
+        processor=_processor(plain(cfg.get("processor"))),
         config=cfg,
     )
     return trainer
@@ -75,6 +75,13 @@ def build_trainer(cfg: DictConfig, hooks: Mapping[str, Hook], swept: Sequence[st
 def _optional(cfg: DictConfig, key: str, *args: Any) -> Any:
     node = plain(cfg.get(key))
     return build(node, key, *args) if node else None
+
+
+def _processor(node: Any) -> Any:
+    # Our config has this key, and a user's class that takes the place of ours need not know it.
+    if isinstance(node, dict) and node.get("skip_frozen") is False and lacks_argument(node, "skip_frozen", "processor"):
+        del node["skip_frozen"]
+    return build(node, "processor") if node else None
 
 
 def _check_sections(cfg: DictConfig) -> None:

@@ -70,12 +70,23 @@ def check(node: Any, where: str, positional: int = 0, given: Iterable[str] = ())
             check(child, f"{where}.{key}")
 
 
-def _check_arguments(node: Mapping[str, Any], where: str, positional: int, given: Iterable[str]) -> None:
-    name = node["_target_"]
+def lacks_argument(node: Mapping[str, Any], key: str, where: str) -> bool:
+    """Whether the node's target has no parameter of this name."""
+    signature = _signature(node["_target_"], where) if "_target_" in node else None
+    return signature is not None and key not in signature.parameters
+
+
+def _signature(name: Any, where: str) -> inspect.Signature | None:
     target = _instantiated({"_target_": name, "_partial_": True}, f"{where}._target_").func
     try:
-        signature = inspect.signature(target)
+        return inspect.signature(target)
     except (TypeError, ValueError):
+        return None
+
+
+def _check_arguments(node: Mapping[str, Any], where: str, positional: int, given: Iterable[str]) -> None:
+    name = node["_target_"]
+    if (signature := _signature(name, where)) is None:
         return
     keys = [key for key in node if key not in _HYDRA_KEYS]
     parameters = list(signature.parameters.values())[positional:]

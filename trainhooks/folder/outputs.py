@@ -6,8 +6,8 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -36,6 +36,16 @@ class _Contents:
     weights: str | None = None
     digest: storage.Digest | None = None
     reader: str | None = None
+    # In place of ``weights`` and ``digest``: the files that a processor's output kernels made.
+    derived: Mapping[str, storage.Digest] = field(default_factory=dict)
+
+    @property
+    def main_weights(self) -> str | None:
+        return next(iter(self.derived), self.weights)
+
+    @property
+    def digests(self) -> Mapping[str, storage.Digest]:
+        return {self.weights: self.digest} if self.weights and self.digest else self.derived
 
 
 @dataclass(frozen=True)
@@ -130,17 +140,57 @@ def publish(
     ``place_weights`` puts the complete weights at the path that it is given. Without it the folder gets none,
     unless it already has this checkpoint's. ``reader`` names the processor that gave them a format of its own.
     """
-    old, present = _read(folder), _present(folder, {*extras, RESULT_NAME, weights})
-    current = _is_of(old, record, weights)
-    digest, reader = (old.digest, old.reader) if current and old.digest and weights in present else (None, reader)
+    held, path = _read(folder), storage.join(folder, weights)
+    wanted = _Contents((weights,), record.name, record.manifest.created_ns, weights, None, reader)
+    if has_weights(folder, record, weights):
+        _update(folder, record, extras, replace(wanted, digest=held.digest, reader=held.reader), None)
+        return
+
+    def place() -> _Contents:
+        if place_weights is None:
+            storage.remove(path)
+        return replace(wanted, digest=place_weights(path) if place_weights else None)
+
+    is_settled = place_weights is None and _is_of(held, record, weights)
+    _update(folder, record, extras, wanted, None if is_settled and not _present(folder, [weights]) else place)
+
+
+def publish_derived(
+    folder: str, record: Record, extras: Mapping[str, bytes], producers: Mapping[str, Callable[[BinaryIO], object]]
+) -> None:
+    """As ``publish``, for a folder that holds files made from the checkpoint's weights, in place of those."""
+    held = _read(folder)
+    wanted = _Contents(tuple(producers), record.name, record.manifest.created_ns)
+    is_whole = list(held.derived) == list(producers) and _present(folder, producers) == set(producers)
+    if is_whole and _is_of(held, record, None):
+        _update(folder, record, extras, replace(wanted, derived=held.derived), None)
+        return
+
+    def place() -> _Contents:
+        digests = {}
+        for name, produce in producers.items():
+            path = storage.join(folder, name)
+            storage.make_folder(storage.parent(path))
+            digests[name] = storage.write(path, produce)
+            storage.sync(storage.parent(path))
+        return replace(wanted, derived=digests)
+
+    _update(folder, record, extras, wanted, place)
+
+
+def _update(
+    folder: str, record: Record, extras: Mapping[str, bytes], wanted: _Contents, place: Callable[[], _Contents] | None
+) -> None:
+    """``wanted.files`` names the weights alone. ``place`` writes them and adds their digests, if they are not there."""
     contents = {**extras, RESULT_NAME: _result(record)}
+    old, present = _read(folder), _present(folder, contents)
     changed = {
         name: data
         for name, data in contents.items()
         if name not in present or storage.read_bytes(storage.join(folder, name), len(data) + 1) != data
     }
-    files = tuple(sorted({*contents, weights}))
-    if current and not changed and old.files == files and (digest or place_weights is None):
+    files = tuple(sorted({*contents, *wanted.files}))
+    if place is None and not changed and old.files == files:
         return
     refuse_foreign_files(folder, files)
     if old is _DAMAGED:
@@ -149,11 +199,7 @@ def publish(
     # The record claims the files before they appear, and vouches for no weights while they change.
     _write(folder, _Contents(tuple(sorted({*old.files, *files}))))
     storage.sync(folder)
-    weights_path = storage.join(folder, weights)
-    if digest is None and place_weights is not None:
-        digest = place_weights(weights_path)
-    elif digest is None:
-        storage.remove(weights_path)
+    done = wanted if place is None else place()
     for name, data in changed.items():
         storage.make_folder(storage.parent(storage.join(folder, name)))
         storage.write_bytes(storage.join(folder, name), data)
@@ -162,7 +208,7 @@ def publish(
             storage.remove(storage.join(folder, name))
     storage.sync(folder)
     # This needs no sync: if a power cut takes it, the next start does the work again.
-    _write(folder, _Contents(files, record.name, record.manifest.created_ns, weights, digest, reader))
+    _write(folder, replace(done, files=files))
 
 
 def has_weights(folder: str, record: Record, weights: str) -> bool:
@@ -176,22 +222,27 @@ def output_source(folder: str) -> str | None:
     return _read(folder).checkpoint
 
 
+def holds_derived(folder: str) -> bool:
+    """Whether the folder's weights were made from its checkpoint's, and so are not the model's state dict."""
+    return bool(_read(folder).derived)
+
+
 def is_output_weights(path: str) -> bool:
     """Whether this is the weights file of an output folder."""
     folder, name = storage.parent(path), storage.basename(path)
-    may_be = name.startswith(("model.", "model_", "pytorch_model.")) and storage.kind(folder) == "folder"
-    return may_be and _read(folder).weights == name
+    may_be = name.startswith(("model.", "model_", "pytorch_model.", "adapter_model."))
+    return may_be and storage.kind(folder) == "folder" and _read(folder).main_weights == name
 
 
 def verify_output(folder: str) -> OutputWeights | None:
     """Check an output folder's weights against our record. None if there is no record of any."""
     held = _read(folder)
-    if held.weights is None or held.digest is None:
+    if held.main_weights is None or not held.digests:
         return None
-    path = storage.join(folder, held.weights)
     try:
-        with storage.open_file(path) as file:
-            check(file, path, held.digest)
+        for name, digest in held.digests.items():
+            with storage.open_file(path := storage.join(folder, name)) as file:
+                check(file, path, digest)
     except (DamageError, MissingFileError) as error:
         # A live job may have replaced or removed the weights since the record was read.
         if _read(folder) != held:
@@ -199,14 +250,15 @@ def verify_output(folder: str) -> OutputWeights | None:
         if isinstance(error, DamageError):
             raise DamageError(f"{error} Delete it and run the job again, or load a checkpoint itself.") from error
         raise
-    return OutputWeights(held.weights, held.reader)
+    return OutputWeights(held.main_weights, held.reader)
 
 
 def set_weights_aside(folder: str) -> str:
     """Move an output's weights under ``damaged/``, so that the next ``publish`` puts new ones there. Returns where."""
-    suffix = f"/{_read(folder).weights}"
-    place = copy_aside(folder, [suffix])
-    storage.remove(folder + suffix)
+    suffixes = [f"/{name}" for name in sorted(_present(folder, _read(folder).digests)) if _stays_inside(folder, name)]
+    place = copy_aside(folder, suffixes)
+    for suffix in suffixes:
+        storage.remove(folder + suffix)
     return place
 
 
@@ -219,7 +271,7 @@ def _present(folder: str, names: Collection[str]) -> set[str]:
     return {name for name in names if name in entries or ("/" in name and storage.kind(storage.join(folder, name)))}
 
 
-def _is_of(held: _Contents, record: Record, weights: str) -> bool:
+def _is_of(held: _Contents, record: Record, weights: str | None) -> bool:
     # The time tells apart two checkpoints that had the same name.
     wanted = record.name, record.manifest.created_ns, weights
     return (held.checkpoint, held.created_ns, held.weights) == wanted
@@ -232,7 +284,8 @@ def _stays_inside(folder: str, name: str) -> bool:
 
 
 def _write(folder: str, held: _Contents) -> None:
-    fields = asdict(held)
+    # An earlier release takes a record with a field that it does not know for a damaged one.
+    fields = {name: value for name, value in asdict(held).items() if name != "derived" or value}
     text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=2)
     storage.write_bytes(storage.join(folder, RECORD_NAME), text.encode() + b"\n")
 
@@ -251,9 +304,11 @@ def _read(folder: str) -> _Contents:
         return _DAMAGED
     try:
         digest = storage.Digest(**fields["digest"]) if fields["digest"] else None
-        held = _Contents(**{**fields, "files": tuple(fields["files"]), "digest": digest})
-    except (KeyError, TypeError):
+        derived = {name: storage.Digest(**value) for name, value in fields.get("derived", {}).items()}
+        held = _Contents(**{**fields, "files": tuple(fields["files"]), "digest": digest, "derived": derived})
+    except (AttributeError, KeyError, TypeError):
         return _DAMAGED
-    names = [part for name in held.files for part in (name.split("/") if isinstance(name, str) else [name])]
+    paths = (*held.files, *held.derived)
+    names = [part for name in paths for part in (name.split("/") if isinstance(name, str) else [name])]
     names += [name for name in (held.checkpoint, held.weights, held.reader) if name is not None]
     return held if all(storage.is_plain_name(name) for name in names) else _DAMAGED

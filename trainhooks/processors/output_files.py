@@ -14,6 +14,7 @@ from typing import Any
 
 from trainhooks import storage
 from trainhooks.errors import StorageError
+from trainhooks.processors import peft_models
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.storage.backend import TEMPORARY_SUFFIX
 from trainhooks.tensors.names import unwrap
@@ -22,21 +23,28 @@ from trainhooks.tensors.names import unwrap
 def contents(state: TrainingState, tokenizer: Any, *, beside: str) -> dict[str, bytes]:
     files = {"configuration.json": json.dumps(live_state(state).config or {}, indent=2).encode() + b"\n"}
     model: Any = unwrap(state.model)
-    savers = [] if tokenizer is None else [tokenizer]
-    if hasattr(getattr(model, "config", None), "save_pretrained"):
-        # from_pretrained reads these two, which the model's own save_pretrained sets on the live config.
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__.removeprefix("FSDP")]
-        config.dtype = getattr(model, "dtype", None)
-        savers.append(config)
-        if hasattr(getattr(model, "generation_config", None), "save_pretrained"):
-            savers.append(model.generation_config)
-    if savers:
-        with scratch_folder(beside) as scratch:
-            for saver in savers:
-                saver.save_pretrained(scratch)
-            files |= files_in(scratch)
-    return files
+    with scratch_folder(beside) as scratch:
+        if tokenizer is not None:
+            tokenizer.save_pretrained(scratch)
+        if (adapted := peft_models.find(model)) is not None:
+            peft_models.describe(adapted, _config_of(peft_models.base_of(adapted)), scratch)
+            model = peft_models.base_of(adapted)
+        elif (config := _config_of(model)) is not None:
+            config.save_pretrained(scratch)
+        if _config_of(model) is not None and hasattr(getattr(model, "generation_config", None), "save_pretrained"):
+            model.generation_config.save_pretrained(scratch)
+        return files | files_in(scratch)
+
+
+def _config_of(model: Any) -> Any:
+    """A transformers model's config. None for any other model."""
+    if not hasattr(getattr(model, "config", None), "save_pretrained"):
+        return None
+    # from_pretrained reads these two, which the model's own save_pretrained sets on the live config.
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.dtype = getattr(model, "dtype", None)
+    return config
 
 
 @contextlib.contextmanager

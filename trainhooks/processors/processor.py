@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ from trainhooks.tensors.names import unwrap
 from trainhooks.weights.frozen import (
     FrozenChangedError,
     assert_skipped_parameters_are_frozen,
+    frozen_names,
     with_check_parameter_frozen,
 )
 from trainhooks.weights.patterns import as_patterns
@@ -45,6 +47,7 @@ class CheckpointProcessor:
     """Stores a model and its trainer state as two files under one manifest.
 
     Tensors that match a glob in ``skip_saving_parameters`` are left out for as long as they do not change.
+    So is all that does not train, with ``skip_frozen``.
     A ``tokenizer`` is saved into the output folders. For another file format, override ``save_model_state`` and
     ``load_model_state`` and set ``model_suffix``.
 
@@ -59,13 +62,20 @@ class CheckpointProcessor:
     # For subclasses that define an __init__ and do not call ours.
     skip_saving_parameters: tuple[str, ...] = ()
     """Globs for the frozen tensors that checkpoints leave out."""
+    skip_frozen: bool = False
+    """Whether checkpoints also leave out all that ``frozen_names`` lists."""
     tokenizer: Any = None
     """An object with ``save_pretrained``, whose files go into the output folders."""
 
-    def __init__(self, skip_saving_parameters: str | Sequence[str] = (), *, tokenizer: Any = None) -> None:
+    def __init__(
+        self, skip_saving_parameters: str | Sequence[str] = (), *, tokenizer: Any = None, skip_frozen: bool = False
+    ) -> None:
+        if not isinstance(skip_frozen, bool):
+            raise UsageError(f"skip_frozen must be True or False, not {skip_frozen!r}.")
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise UsageError(f"tokenizer must have save_pretrained(), which a {type(tokenizer).__name__} lacks.")
         self.skip_saving_parameters = as_patterns(skip_saving_parameters, argument="skip_saving_parameters")
+        self.skip_frozen = skip_frozen
         self.tokenizer = tokenizer
 
     def save_checkpoints(self, state: TrainingState | Snapshot, prefix: PathLike) -> Checkpoint:
@@ -129,6 +139,19 @@ class CheckpointProcessor:
                 storage.make_folder(storage.parent(storage.join(folder, name)))
                 storage.write_bytes(storage.join(folder, name), data)
 
+    def output_kernels(self, model: Module) -> Mapping[str, Callable[..., Mapping[str, Any]]]:
+        """The ``.safetensors`` files that outputs hold in place of the whole weights, each with its kernel.
+
+        A ``Run`` calls this once, with the unwrapped model. After each save, on its writer thread, it calls each
+        kernel with what the output's checkpoint stores, as ``state_dict=``, and writes what the kernel returns.
+        ``link`` is then not called. ``load_weights`` on such an output reads the first file. The default is none.
+        """
+        return {}
+
+    def frozen_names(self, model: Module) -> list[str]:
+        """The names that ``skip_frozen`` leaves out: frozen parameters, and the buffers of wholly frozen layers."""
+        return frozen_names(model)
+
     def should_save_on_rank(self, rank: int) -> bool:
         """Whether this rank is the leader, which commits the checkpoints. It must be true for exactly one."""
         return rank == 0
@@ -139,7 +162,7 @@ class CheckpointProcessor:
         """Run ``initializer`` on the unwrapped model, checking that it leaves the skipped tensors alone."""
         inner = unwrap(model)
         try:
-            with with_check_parameter_frozen(model, self.skip_saving_parameters, disabled=may_set_skipped):
+            with with_check_parameter_frozen(model, _skipped(self, model), disabled=may_set_skipped):
                 result = initializer(model=inner) if _takes_model_by_name(initializer) else initializer(inner)
         except FrozenChangedError as error:
             raise FrozenChangedError(
@@ -184,9 +207,15 @@ def layout_of(processor: CheckpointProcessor) -> Layout:
 
 def note_base(processor: CheckpointProcessor, live: LiveState) -> None:
     """Take the skipped tensors, as they are now, for the base that checkpoints rely on."""
-    if processor.skip_saving_parameters:
-        assert_skipped_parameters_are_frozen(live.model, processor.skip_saving_parameters)
-        live.base = FrozenBase(live.model, processor.skip_saving_parameters)
+    if patterns := _skipped(processor, live.model):
+        assert_skipped_parameters_are_frozen(live.model, patterns)
+        live.base = FrozenBase(live.model, patterns)
+
+
+def _skipped(processor: CheckpointProcessor, model: Module) -> list[str]:
+    """Patterns for all that the processor leaves out of this model."""
+    frozen = processor.frozen_names(unwrap(model)) if processor.skip_frozen else []
+    return [*processor.skip_saving_parameters, *map(glob.escape, frozen)]
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from trainhooks import storage
 from trainhooks.errors import DamageError, MismatchError, MissingFileError
 from trainhooks.folder.catalogue import Checkpoint, Record
 from trainhooks.folder.locate import locate, locate_one, locate_with_outputs, read_newest_whole
+from trainhooks.folder.outputs import holds_derived
 from trainhooks.formats.foreign_state import read_training_state
 from trainhooks.formats.manifest import TRAINER_STATE
 from trainhooks.formats.trainer_state import StoredState
@@ -45,10 +46,8 @@ class Load:
 
     def run(self, source: str | os.PathLike[str]) -> LoadReport:
         path = self.ranks.on_leader(lambda: storage.resolve(source))
-        # An output folder holds whole weights of its own; only the rest of the state has to come from its source.
-        find = locate_with_outputs if self.all_state else locate
         records = self.ranks.on_leader(
-            lambda: [locate_one(source, folders=False)] if isinstance(source, Checkpoint) else find(path)
+            lambda: [locate_one(source, folders=False)] if isinstance(source, Checkpoint) else self._find(path)
         )
         if not records:
             return self._without_manifest(path)
@@ -58,6 +57,11 @@ class Load:
         finite = next((other.path for other in records if other.manifest.finite), None)
         caveat = "its weights hold NaN or Inf" + (f"; the newest finite checkpoint is {finite}" if finite else "")
         return replace(whole.result, caveats=(*whole.result.caveats, caveat))
+
+    def _find(self, path: str) -> list[Record]:
+        """An output folder stands for its checkpoint, unless it holds all that is wanted: the model's state dict."""
+        needs_source = self.all_state or (storage.kind(path) == "folder" and holds_derived(path))
+        return locate_with_outputs(path) if needs_source else locate(path)
 
     def _checkpoint(self, record: Record) -> LoadReport:
         live, ranks = live_state(self.state), self.ranks

@@ -45,7 +45,7 @@ def start(
             f"{store.directory} already holds checkpoints, and resume is off. Use a new folder, or turn resume on."
         )
     ranks.together(lambda: assert_skipped_parameters_are_frozen(state.model, skipped))
-    needs_base = bool(skipped) or any(record.manifest.skipped for record in store.records[-1:])
+    needs_base = bool(skipped) or processor.skip_frozen or any(record.manifest.skipped for record in store.records[-1:])
     again = needs_base if policy.initialize_after_preemption is None else policy.initialize_after_preemption
     initializer = policy.initializer
     if initializer is not None and (again or not (own or source)):

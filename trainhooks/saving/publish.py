@@ -16,9 +16,12 @@ from trainhooks.layouts.codec import is_overridden, own_readers
 from trainhooks.processors.output_files import files_in, scratch_folder
 from trainhooks.processors.processor import CheckpointProcessor
 from trainhooks.ranks import Ranks
+from trainhooks.saving.derived import checked_kernels, publish_derived
 from trainhooks.saving.store import tried_again_later
 from trainhooks.saving.whole_weights import whole_weights
 from trainhooks.state.training import TrainingState, live_state
+from trainhooks.tensors.names import unwrap
+from trainhooks.weights.kernels import Kernel
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ class Publisher:
         self._directory, self._processor, self._state, self._rules = directory, processor, state, rules
         self._weights_name = outputs.weights_name(processor.model_suffix)
         self._extras: dict[str, bytes] = {}
+        self._kernels: dict[str, Kernel] = {}
         # The outputs whose weights this launch has put there, and so need not check.
         self._placed: set[str] = set()
 
@@ -38,8 +42,10 @@ class Publisher:
         with scratch_folder(self._directory) as scratch:
             self._processor.prepare_output(self._state, scratch)
             self._extras = files_in(scratch)
+        self._kernels = checked_kernels(self._processor.output_kernels(unwrap(self._state.model)), self._extras)
+        files = [*self._extras, *(self._kernels or [self._weights_name])]
         for name in outputs.output_names(self._rules):
-            folder, files = storage.join(self._directory, name), [*self._extras, self._weights_name]
+            folder = storage.join(self._directory, name)
             outputs.clear_temporaries(folder)
             outputs.reclaim(
                 folder, files, [item for item in records if name in outputs.output_names(item.manifest.retention)]
@@ -47,22 +53,37 @@ class Publisher:
             outputs.refuse_foreign_files(folder, files)
 
     def link(self, records: Sequence[Record]) -> None:
-        """Point each output at its checkpoint. One that is partial or sharded gets no weights until ``complete``."""
+        """Point each output at its checkpoint."""
         for name, record in outputs.output_sources(records, self._rules).items():
-            folder, weights = storage.join(self._directory, name), outputs.linkable_weights(record)
-            place = None if weights is None else partial(self._link_weights, folder, record, weights.digest)
-            weights_name = self._weights_name if weights is None else outputs.weights_name(weights.suffix)
-            with tried_again_later(f"Could not update {name}/"):
-                outputs.publish(folder, record, self._extras, weights_name, place, record.manifest.readers.get(MODEL))
-            if weights is not None and folder in self._placed and is_overridden(self._processor, "link"):
-                _check_survived_link(record)
+            if self._kernels:
+                with tried_again_later(f"Could not update {name}/"):
+                    self._derive(storage.join(self._directory, name), record)
+            else:
+                self._link(name, record)
 
     def complete(self, records: Sequence[Record], ranks: Ranks) -> None:
         """At the run's end, leave whole and undamaged weights in every output."""
         ranks.on_leader(lambda: self._replace_damaged(records))
+        derives = ranks.broadcast(bool(self._kernels))
         for name, record in outputs.output_sources(records, self._rules).items():
-            if outputs.linkable_weights(record) is None:
-                self._write_whole(storage.join(self._directory, name), record, ranks)
+            folder = storage.join(self._directory, name)
+            if derives:
+                ranks.on_leader(partial(self._derive, folder, record))
+            elif outputs.linkable_weights(record) is None:
+                self._write_whole(folder, record, ranks)
+
+    def _derive(self, folder: str, record: Record) -> None:
+        publish_derived(folder, record, self._extras, self._kernels, self._processor)
+
+    def _link(self, name: str, record: Record) -> None:
+        """A checkpoint that is partial or sharded gives its output no weights until ``complete``."""
+        folder, weights = storage.join(self._directory, name), outputs.linkable_weights(record)
+        place = None if weights is None else partial(self._link_weights, folder, record, weights.digest)
+        weights_name = self._weights_name if weights is None else outputs.weights_name(weights.suffix)
+        with tried_again_later(f"Could not update {name}/"):
+            outputs.publish(folder, record, self._extras, weights_name, place, record.manifest.readers.get(MODEL))
+        if weights is not None and folder in self._placed and is_overridden(self._processor, "link"):
+            _check_survived_link(record)
 
     def _link_weights(self, folder: str, record: Record, digest: storage.Digest, path: str) -> storage.Digest | None:
         self._placed.add(folder)

@@ -16,6 +16,7 @@ from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import scan
 from trainhooks.folder.locate import all_damaged
+from trainhooks.folder.outputs import holds_derived
 from trainhooks.folder.retention import last, ranked
 from trainhooks.formats import huggingface
 from trainhooks.hooks.arguments import flag, several, whole
@@ -225,7 +226,8 @@ def _whole_output(source: Source) -> str:
     if source.record is not None:
         run = storage.parent(source.path)
         for name, origin in outputs_in(run).items():
-            if origin == source.record.name and huggingface.weights_file(folder := storage.join(run, name)):
+            folder = storage.join(run, name)
+            if origin == source.record.name and not holds_derived(folder) and huggingface.weights_file(folder):
                 return f" Or export {folder}, which holds these weights whole."
     return ""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from torch import Tensor
 from torch.nn import Module
 
 from trainhooks.errors import MismatchError, UsageError
@@ -19,6 +20,29 @@ class FrozenChangedError(MismatchError):
     def __init__(self, message: str, names: Iterable[str] = ()) -> None:
         super().__init__(message)
         self.names = tuple(names)
+
+
+def frozen_names(model: Module) -> list[str]:
+    """The tensors in the model's state dict that do not train.
+
+    One that is no parameter counts if it belongs to a frozen parameter, as a quantized weight's scales do, or to a
+    module whose parameters are all frozen.
+    """
+    trains: dict[str, bool] = {}
+    for name, parameter in unwrapped_parameters(model).items():
+        for owner in _owners(name):
+            trains[owner] = trains.get(owner, False) or parameter.requires_grad
+    return [
+        name
+        for name, value in unwrapped_state_dict(model).items()
+        if isinstance(value, Tensor) and not next((trains[owner] for owner in _owners(name) if owner in trains), True)
+    ]
+
+
+def _owners(name: str) -> list[str]:
+    """The name, and then the paths that lead to it, from the longest to the model's own empty one."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
 
 
 def assert_skipped_parameters_are_frozen(model: Module, patterns: Patterns) -> None:

@@ -90,7 +90,7 @@ def _read_ours(path: str, records: list[Record], request: Request) -> Found:
     whole = read_newest_whole(path, records, read_one)
     if (skipped := whole.record.manifest.skipped) and not (wants_trainer_state or request.partial):
         log.warning(
-            "%s is partial: skip_saving_parameters left out %d tensors. A finished run's output/ has them all.",
+            "%s is partial: it left out %d tensors that were frozen. `trainhooks export --base` puts them back.",
             whole.record.path,
             skipped,
         )

@@ -1,0 +1,3 @@
+_target_: trainhooks.integrations.peft.PeftProcessor
+skip_saving_parameters: []
+skip_frozen: true
