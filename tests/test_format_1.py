@@ -1,5 +1,6 @@
 """Run folders that the first release wrote. Every later version must resume them exactly, so never make them again."""
 
+import json
 import random
 import shutil
 from collections import deque
@@ -93,8 +94,18 @@ def test_format_1_resumes_exactly(tmp_path, case):
     assert names(folder) == ["epoch_1", "iter_7"]
     assert train(case, folder, seed=1) == EXPECTED[case]
     assert names(folder) == ["epoch_1", "epoch_3"]
+    versions = [json.loads((folder / f"{name}.json").read_text())["format_version"] for name in names(folder)]
+    assert versions == [1, 2]
     assert th.load_weights(folder / "output")["tied"].tolist() == EXPECTED[case]
     assert th.load_weights(folder / "output_best")["calls"] == 4
+
+
+def test_copy_in_a_format_1_folder_is_not_pruned(tmp_path):
+    folder = shutil.copytree(FIXTURES / "default", tmp_path / "run", ignore=shutil.ignore_patterns(".*"))
+    for file in list(folder.glob("iter_7*")):
+        shutil.copy(file, folder / file.name.replace("iter_7", "iter_7-0131"))
+    assert train("default", folder, seed=1) == EXPECTED["default"]
+    assert names(folder) == ["epoch_1", "iter_7-0131", "epoch_3"]
 
 
 @pytest.mark.parametrize("case", CASES)
