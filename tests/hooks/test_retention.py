@@ -87,6 +87,16 @@ def test_another_runs_checkpoint_stays_even_under_its_own_name(tmp_path):
     assert names(tmp_path / "run") == ["iter_2", "epoch_3"]
 
 
+def test_copy_under_a_name_that_the_run_comes_to_need_is_not_replaced(tmp_path):
+    Job(tmp_path).train(1)
+    copy(tmp_path / "epoch_1", tmp_path / "epoch_2")
+    Job(tmp_path).train(2, [th.CheckpointHook(keep_last=1)])
+    assert [(item.name, item.progress.epoch) for item in th.list_checkpoints(tmp_path)] == [
+        ("epoch_2", 1),
+        ("epoch_2-1", 2),
+    ]
+
+
 def test_moved_folder_goes_on_pruning_its_own(tmp_path):
     Job(tmp_path / "old").train(2)
     (tmp_path / "old").rename(tmp_path / "new")

@@ -24,6 +24,7 @@ from trainhooks.folder.catalogue import (
     is_checkpoint_name,
     read_record,
 )
+from trainhooks.folder.ownership import is_made_by
 from trainhooks.folder.verify import verify
 from trainhooks.formats import manifest as manifests
 from trainhooks.formats.manifest import MANIFEST_SUFFIX, Manifest
@@ -38,13 +39,20 @@ class NameTakenError(UsageError):
     """Files that are not ours to replace have the names that a checkpoint needs."""
 
 
-def commit(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest]) -> Record:
-    """Have ``write_files`` write these files at the prefix that it is given, and make them the checkpoint."""
+def commit(
+    prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest], run: str | None = None
+) -> Record:
+    """Have ``write_files`` write these files at the prefix that it is given, and make them the checkpoint.
+
+    A save by a ``run`` replaces only a checkpoint of that run. A save by hand replaces any.
+    """
     storage.make_folder(storage.parent(prefix))
     try:
         old = settle(prefix)
     except DamageError as error:
         raise NameTakenError(f"{error} It is not replaced: move it away, or save under another name.") from error
+    if old is not None and run is not None and not is_made_by(old, run):
+        raise NameTakenError(f"{prefix} is a checkpoint that this run did not make, so it is not replaced.")
     _refuse_foreign_files(prefix, suffixes, old)
     if old is None:
         return _create(prefix, suffixes, write_files)

@@ -20,30 +20,31 @@ def folder_mark(directory: str) -> str:
     return xxhash.xxh3_64_hexdigest(directory.encode(errors="surrogateescape"))
 
 
-def made_by_the_run(records: Sequence[Record]) -> list[Record]:
+def is_made_by(record: Record, run: str | None) -> bool:
     """A copy has another name than its manifest records, a save by hand has none, and another run's has another id."""
-    named = [record for record in records if _has_its_given_name(record)]
-    run = _latest_origin(named).run
-    return [record for record in named if record.manifest.origin.run in (run, None)]
+    return _has_its_given_name(record) and record.manifest.origin.run in (run, None)
+
+
+def made_by_the_run(records: Sequence[Record]) -> list[Record]:
+    run = latest_origin(records).run
+    return [record for record in records if is_made_by(record, run)]
 
 
 def latest_origin(records: Sequence[Record]) -> Origin:
     """The origin of the last checkpoint that the folder's run made. It is empty if there is none."""
-    return _latest_origin([record for record in records if _has_its_given_name(record)])
+    origins = [
+        record.manifest.origin for record in records if record.manifest.origin.run and _has_its_given_name(record)
+    ]
+    if not origins:
+        return Origin()
+    # Where runs are mixed, the folder belongs to the one that wrote in it. A folder that was moved has no such run.
+    here = folder_mark(storage.parent(records[0].path))
+    return ([origin for origin in origins if origin.folder == here] or origins)[-1]
 
 
 def latest_rules(records: Sequence[Record]) -> Retention:
     """The retention rules that the folder's run had last. A save by hand records none."""
     return next((record.manifest.retention for record in reversed(records) if record.manifest.reasons), Retention())
-
-
-def _latest_origin(named: Sequence[Record]) -> Origin:
-    origins = [record.manifest.origin for record in named if record.manifest.origin.run is not None]
-    if not origins:
-        return Origin()
-    # Where runs are mixed, the folder belongs to the one that wrote in it. A folder that was moved has no such run.
-    here = folder_mark(storage.parent(named[0].path))
-    return ([origin for origin in origins if origin.folder == here] or origins)[-1]
 
 
 def _has_its_given_name(record: Record) -> bool:

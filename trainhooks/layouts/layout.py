@@ -76,7 +76,9 @@ class Layout(abc.ABC):
 
         def take_part() -> Any:
             suffixes = [*self.suffixes(ranks), *own_files.values()]
-            return commit.commit(prefix, suffixes, write) if ranks.is_leader else write("")
+            return (
+                commit.commit(prefix, suffixes, write, snapshot.occasion.origin.run) if ranks.is_leader else write("")
+            )
 
         record: Record = ranks.broadcast(ranks.together(take_part))
         return record

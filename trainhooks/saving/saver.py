@@ -173,7 +173,7 @@ class Saver:
             origin=self._origin,
             # Later than its predecessor, even if this machine's clock is behind.
             created_ns=max([time.time_ns(), *(item.manifest.created_ns + 1 for item in to.store.records[-1:])]),
-            replaced=to.store.saved_before_as(name),
+            replaced=to.store.saved_before_as(name, self._origin.run),
         )
         return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer_ranks, folders=to.folders)
 

@@ -15,6 +15,7 @@ from trainhooks.errors import DamageError, StorageError, TrainhooksError, UsageE
 from trainhooks.folder import commit, retention
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Catalogue, Checkpoint, Damaged, Record, age_order, scan
 from trainhooks.folder.locate import all_damaged, first_whole
+from trainhooks.folder.ownership import is_made_by
 from trainhooks.folder.verify import verify
 from trainhooks.formats.manifest import Manifest, Ranking
 from trainhooks.layouts.sharded import is_sharded
@@ -98,12 +99,12 @@ class Store:
         in_order = not others or age_order(others[-1]) < age_order(record)
         return [*others, record] if in_order else sorted([*others, record], key=age_order)
 
-    def saved_before_as(self, name: str) -> list[Manifest]:
+    def saved_before_as(self, name: str, run: str | None) -> list[Manifest]:
         """The manifests of the checkpoints that a save under this name takes the place of, the newest first. Local."""
         return [
             record.manifest
             for record in reversed(self.records)
-            if record.name.startswith(name) and _VARIANT.fullmatch(record.name, len(name))
+            if record.name.startswith(name) and _VARIANT.fullmatch(record.name, len(name)) and is_made_by(record, run)
         ]
 
     def prefixes_for(self, name: str) -> Iterator[str]:
