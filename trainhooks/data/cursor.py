@@ -90,6 +90,11 @@ class DataCursor:
                 self._close(current, history, outermost, epoch)
             history.attributes.look_for_lost_state(workers=bool(current.workers))
 
+    def close(self) -> None:
+        """Let go of the loaders and the callbacks. Those refer back to this, and would wait for a full collection."""
+        self._around_replay, self.while_replaying, self.report = nullcontext, lambda finished: None, logger.warning
+        self._histories, self._open = {}, []
+
     def end_epoch(self) -> None:
         for history in self._histories.values():
             history.attributes.changes.read()

@@ -45,7 +45,8 @@ class LoopPosition:
 
     def close(self) -> None:
         """Let go of the loaders, and of the cursor's way back to this object."""
-        self.cursor, self.put_back = DataCursor(), None
+        self.cursor.close()
+        self.put_back = None
 
     def begin_epoch(self) -> None:
         self.in_epoch, self.at_epoch_end = True, False
