@@ -200,3 +200,25 @@ def test_nan_in_one_ranks_shard_marks_the_checkpoint(folder, rank):
     th.ShardedProcessor().save_checkpoints(job.state, folder / "one")
     dist.barrier()
     assert "NaN" in th.ShardedProcessor().load_checkpoints(folder, job.state).caveats[0]
+
+
+@pytest.mark.ranks(2)
+def test_room_for_the_copy_counts_every_rank_of_the_host_without_torchruns_word(folder, monkeypatch, caplog):
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+    # Enough for one rank's copy with its slack, and not for two.
+    monkeypatch.setattr("trainhooks.saving.staging.available_bytes", lambda: 8 << 20)
+    Sharded(folder).train(1)
+    assert "in the foreground" in caplog.text
+
+
+@pytest.mark.ranks(2)
+def test_offloaded_shards_are_gathered_on_the_meshs_device(monkeypatch):
+    from trainhooks.layouts.pair import gathered
+    from trainhooks.ranks import Ranks
+
+    weight, devices = Sharded("unused").model.head.weight, []
+    # No second device is at hand, so the meta device stands in for the mesh's, and nothing is really gathered.
+    monkeypatch.setattr(type(weight.device_mesh), "device_type", "meta", raising=False)
+    monkeypatch.setattr(DTensor, "full_tensor", lambda self: devices.append(self._local_tensor.device) or torch.ones(1))
+    gathered([weight], Ranks())
+    assert devices == [torch.device("meta")]

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -41,7 +44,6 @@ def holds_unreduced_gradients(module: Any) -> bool:
     return any(gradient is not None for gradient in held)
 
 
-def with_local_part(sharded: Any, local: torch.Tensor) -> torch.Tensor:
-    """A DTensor like ``sharded`` around a host copy of its shard. ``from_local`` would move that back to the device."""
-    copy: torch.Tensor = type(sharded)(local, sharded._spec, requires_grad=False)
-    return copy
+def with_local_part(sharded: DTensor, local: torch.Tensor) -> DTensor:
+    """A DTensor like ``sharded`` around a copy of its shard, which stays where it is. ``from_local`` would move it."""
+    return type(sharded)(local, sharded._spec, requires_grad=False)

@@ -25,6 +25,7 @@ class RankState:
     zero_gradients: Sequence[str] = ()
     buffers: Mapping[str, Any] = field(default_factory=dict)
     ddp_syncs_buffers: Sequence[bool] = ()
+    platform: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from trainhooks.compat.training import with_local_part
 from trainhooks.formats import plain, trainer_state
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import StoredState
@@ -17,7 +18,7 @@ from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.health import is_finite, model_sample
-from trainhooks.tensors.identity import identity, is_dtensor
+from trainhooks.tensors.identity import identity, is_dtensor, local_part
 
 
 class PairLayout(Layout):
@@ -62,7 +63,9 @@ def gathered(tree: Any, ranks: Ranks) -> Any:
         if not is_dtensor(tensor):
             return tensor
         if (key := identity(tensor)) not in done:
-            whole = tensor.full_tensor()
+            # Shards that are offloaded to the CPU go back to the mesh's device, since NCCL gathers nothing else.
+            on_mesh = local_part(tensor).to(tensor.device_mesh.device_type)
+            whole = with_local_part(tensor, on_mesh).full_tensor()
             done[key] = whole.cpu() if ranks.is_leader else None
         return done[key]
 

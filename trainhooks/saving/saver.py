@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
-import os
+import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -88,7 +88,8 @@ class Saver:
     ) -> None:
         self._state, self._to, self._origin, self._ranks, self._writer_ranks = state, to, origin, ranks, writer_ranks
         self._layout = layout_of(to.processor)
-        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self._layout.is_sharded else 1
+        # Each rank on this host needs room for its shards. Only torchrun would say how many there are.
+        sharers = ranks.gather_all(host := socket.gethostname()).count(host) if self._layout.is_sharded else 1
         self.is_background = background
         self._buffers = HostBuffers(sharers) if background else None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="trainhooks-save")

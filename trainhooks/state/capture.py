@@ -17,7 +17,7 @@ from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState
-from trainhooks.state.parts import gradients, model, objects, optimizers, replicas
+from trainhooks.state.parts import gradients, model, objects, optimizers, platform, replicas
 from trainhooks.state.parts.gradients import Gradients
 from trainhooks.state.training import numeric_metrics
 from trainhooks.tensors.identity import is_dtensor
@@ -102,6 +102,7 @@ def _own(live: LiveState, pending: Gradients) -> RankState:
         gradients=plain.encode(pending.own, "gradients"),
         zero_gradients=pending.zeros,
         ddp_syncs_buffers=replicas.capture_sync_flags(live.model),
+        platform=platform.capture(live.model),
     )
 
 

@@ -16,7 +16,7 @@ from trainhooks.formats import plain
 from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState, Stateful, label
-from trainhooks.state.parts import gradients, model, objects, optimizers, replicas
+from trainhooks.state.parts import gradients, model, objects, optimizers, platform, replicas
 from trainhooks.state.public_config import config_changes
 from trainhooks.tensors.names import metadata_of, set_metadata
 
@@ -76,6 +76,7 @@ class Restore:
             optimizers.mark_all_as_stepped(live)
         if foreign and own.random is None:
             self._caveats.append("the checkpoint lacks random state")
+        self._caveats += platform.caveats(live.model, own.platform)
         caveats = _from_all_ranks([*model.caveats(plan), *self._caveats], ranks)
         caveats += [] if foreign else replicas.caveats(live.model, stored, ranks)
         changes = config_changes(stored.config, live.config) if stored.config and live.config is not None else []
