@@ -2,14 +2,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+FLOORS := .tools/floors
+CORE_TESTS := run hooks processors state saving folder formats weights tensors storage tools data_order \
+	cli/test_train.py test_trainer.py test_format_1.py test_other_versions.py
 
-.PHONY: demo test lint docs bench soak fuzz
+.PHONY: demo test test-stacks test-floors test-gpu lint docs bench soak fuzz
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-stacks: .venv/.stacks
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/stacks $(ARGS)
+
+# The core tests on the oldest versions that we support. Checkpoints go back and forth between there and .venv.
+test-floors: $(FLOORS)/.ready .venv/.dev
+	OMP_NUM_THREADS=1 OTHER_PYTHON=$(abspath $(BIN))/python $(FLOORS)/bin/python -m pytest --numprocesses 2 --dist loadfile \
+		$(addprefix tests/,$(CORE_TESTS)) $(ARGS)
+
+test-gpu: .venv/.dev
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -36,6 +50,17 @@ fuzz: .venv/.fuzz
 
 .venv/.dev: .venv/.package
 	$(PIP) --editable '.[dev]'
+	touch $@
+
+.venv/.stacks: .venv/.dev
+	$(PIP) --editable '.[stacks]'
+	touch $@
+
+$(FLOORS)/.ready: pyproject.toml constraints-floors.txt
+	test -x $(FLOORS)/bin/python || micromamba create --quiet --yes --prefix $(abspath $(FLOORS)) --channel conda-forge \
+		python=3.10 'pytorch=2.6.0=cpu_generic*' numpy=1.26.4 pip
+	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable . \
+		hypothesis pytest pytest-timeout pytest-xdist torchdata torchmetrics transformers
 	touch $@
 
 .venv/.docs: .venv/.package

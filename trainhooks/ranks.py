@@ -166,7 +166,8 @@ class Ranks:
                 self._roll_call(_Operation.TOGETHER, error=error)
             except RanksError as lost:
                 # Our own error says more than that the others have gone.
-                self._known_to_all(error).add_note(str(lost))
+                self._known_to_all(error)
+                log.warning("%s", lost)
             raise
         self._roll_call(_Operation.TOGETHER)
         return result

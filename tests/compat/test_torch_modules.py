@@ -7,6 +7,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 
+from tests.versions import fsdp_on_cpu
 from trainhooks.compat import torch_modules as compat
 
 
@@ -44,6 +45,7 @@ def test_a_wrapper_holds_its_module_under_the_known_name(mesh, kind, name):
     assert list(wrapper.state_dict()) == ["weight" if name in compat.HIDDEN_CHILDREN else f"{name}.weight"]
 
 
+@fsdp_on_cpu
 def test_the_load_hooks_of_fsdp2_put_its_shards_back(mesh):
     module = fully_shard(nn.Linear(1, 1), mesh=mesh)
     module.unshard()

@@ -21,7 +21,7 @@ def copy_of(sample, folder):
 
 
 def raw(tensor):
-    if tensor.dtype == torch.float4_e2m1fn_x2:  # torch 2.9 cannot copy these.
+    if "float4" in str(tensor.dtype):  # torch 2.9 cannot copy these.
         return tensor.dtype, tensor.shape, tensor.view(torch.uint8).tolist()
     return tensor.dtype, tensor.shape, tensor.reshape(-1).clone().view(torch.uint8).tolist() if tensor.numel() else []
 

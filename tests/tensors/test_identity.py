@@ -11,12 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests.versions import fsdp_on_cpu
 from trainhooks.tensors.fingerprints import fingerprints, local_fingerprint
 from trainhooks.tensors.names import unwrapped_state_dict
 from trainhooks.weights import FrozenChangedError, load_state_dict_into_model, with_check_parameter_frozen
 from trainhooks.weights.loading import like
 
 
+@fsdp_on_cpu
 def test_ranks_load_their_slices_alone_and_agree_on_fingerprints(tmp_path):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, __file__, str(tmp_path)]

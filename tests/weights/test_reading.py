@@ -13,7 +13,7 @@ from trainhooks import storage
 from trainhooks.errors import DamageError, FormatError, MissingFileError
 from trainhooks.folder.commit import commit
 from trainhooks.folder.outputs import publish
-from trainhooks.formats import huggingface, plain
+from trainhooks.formats import huggingface, plain, safetensors_file
 from trainhooks.formats.manifest import Manifest, Progress, StoredFile
 from trainhooks.weights.reading import load_weights, read_checkpoint
 
@@ -167,6 +167,7 @@ def test_a_sibling_without_weights_shows_module_to_be_a_real_child(saved):
     assert list(load_weights(saved(model.state_dict()))) == ["module.weight", "module.bias"]
 
 
+@pytest.mark.skipif(not safetensors_file._CAN_READ_UNMAPPED, reason="this safetensors holds a mapped shard as well")
 def test_loading_takes_about_one_models_worth_of_memory(tmp_path):
     weights = {f"layer{number}": torch.ones(2 << 20) for number in range(12)}
     huggingface.write_folder(str(tmp_path / "shards"), weights, 32 << 20)

@@ -8,8 +8,7 @@ from trainhooks.errors import DamageError, FormatError
 
 MAX_VALUES = 2_000_000
 
-_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
-_TOKEN = re.compile(rf"{_STRING.pattern}|[\[\]{{}}]", re.DOTALL)
+_TOKEN = re.compile(r'"[^"]*"?|[\[\]{}]')
 
 
 def parse(data: bytes | str, name: str, max_depth: int) -> Any:
@@ -34,7 +33,8 @@ def _check_limits(text: str, name: str, max_depth: int) -> None:
     # Counting comes first, because parsed values take some thirty times the memory of their text.
     if sum(text.count(mark) for mark in ",[{") > MAX_VALUES or text.count('"') > 4 * MAX_VALUES:
         raise FormatError(f"{name} holds more than {MAX_VALUES:,} values, which is the limit. Check the file.")
-    depth = 0
+    # Without its escapes, a string runs from one quote to the next.
+    text, depth = text.replace("\\\\", "").replace('\\"', ""), 0
     for token in _TOKEN.finditer(text):
         mark = text[token.start()]
         depth += (mark in "[{") - (mark in "]}")

@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
 from trainhooks import storage
 from trainhooks.compat.torch_dcp import StorageInfo
+from trainhooks.compat.versions import DTYPE_NAME, newer_torch_needed, with_version
 from trainhooks.errors import DamageError, FormatError, MismatchError, MissingFileError
 from trainhooks.formats import pickle_sizes, plain, torch_file
 from trainhooks.formats.inside import name_inside
@@ -75,18 +76,16 @@ def read_metadata(file: BinaryIO, name: str) -> meta.Metadata:
         try:
             pickle_sizes.check(pickled := view.read())
             state = _Recorder(io.BytesIO(pickled)).load().state
-            return meta.Metadata(
-                state_dict_metadata={key: _item(item) for key, item in state["state_dict_metadata"].items()},
-                planner_data=_paths(state.get("planner_data")),
-                storage_data={_index(key.state): _place(at.state, name) for key, at in state["storage_data"].items()},
-                version=state.get("version"),
-            )
+            items = {key: _item(item, name) for key, item in state["state_dict_metadata"].items()}
+            places = {_index(key.state): _place(at.state, name) for key, at in state["storage_data"].items()}
         except FormatError:
             raise
         except Exception as error:
             raise DamageError(
                 f"{name} is cut off, or is not the metadata of a distributed checkpoint ({error!r}). Copy it again."
             ) from error
+    metadata = meta.Metadata(items, planner_data=_paths(state.get("planner_data")), storage_data=places)
+    return with_version(metadata, state.get("version"))
 
 
 def _size(pickled: _Pickled) -> torch.Size:
@@ -96,11 +95,13 @@ def _size(pickled: _Pickled) -> torch.Size:
     return size
 
 
-def _item(pickled: _Pickled) -> meta.STORAGE_TYPES:
+def _item(pickled: _Pickled, name: str) -> meta.STORAGE_TYPES:
     if pickled.origin == "BytesStorageMetadata":
         return meta.BytesStorageMetadata()
     properties = pickled.state["properties"].state
-    dtype = vars(torch).get((properties["dtype"] if isinstance(properties, dict) else properties[0]).origin)
+    dtype_name = (properties["dtype"] if isinstance(properties, dict) else properties[0]).origin
+    if (dtype := vars(torch).get(dtype_name)) is None and DTYPE_NAME.fullmatch(dtype_name):
+        raise FormatError(f"A tensor in {name} {newer_torch_needed(dtype_name)}")
     if not isinstance(dtype, torch.dtype):
         raise ValueError("unknown dtype")
     chunks = [

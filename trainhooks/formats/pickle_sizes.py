@@ -15,7 +15,8 @@ def _opcodes(argument_bytes: int) -> bytes:
 
 
 # pickletools is slower than unpickling itself, so this skips the operations of a fixed size, which are nearly all.
-_FIXED_SIZE = re.compile(b"(?:%s)*+" % b"|".join(map(_opcodes, (0, 1, 2, 4, 8))), re.DOTALL)
+# The limit bounds the memory that one match takes.
+_FIXED_SIZE = re.compile(b"(?:%s){0,4096}" % b"|".join(map(_opcodes, (0, 1, 2, 4, 8))), re.DOTALL)
 
 
 def check(pickled: bytes) -> None:

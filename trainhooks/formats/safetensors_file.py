@@ -15,6 +15,7 @@ from safetensors import SafetensorError, __version__, deserialize, safe_open
 
 from trainhooks import storage
 from trainhooks.compat.torch_modules import metadata_of, set_metadata
+from trainhooks.compat.versions import FLOAT4, newer_torch_needed
 from trainhooks.errors import DamageError, FormatError, UsageError
 from trainhooks.formats import tensor_bytes
 from trainhooks.formats.window import is_on_disk, unreadable, window
@@ -31,18 +32,19 @@ _DTYPES = {
     torch.int16: "I16",
     torch.int32: "I32",
     torch.int64: "I64",
-    torch.float4_e2m1fn_x2: "F4",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e4m3fnuz: "F8_E4M3FNUZ",
     torch.float8_e5m2: "F8_E5M2",
     torch.float8_e5m2fnuz: "F8_E5M2FNUZ",
-    torch.float8_e8m0fnu: "F8_E8M0",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
     torch.float32: "F32",
     torch.float64: "F64",
     torch.complex64: "C64",
 }
+# Older releases of torch lack these.
+_NEWER = {"float4_e2m1fn_x2": "F4", "float8_e8m0fnu": "F8_E8M0"}
+_DTYPES |= {getattr(torch, name): code for name, code in _NEWER.items() if hasattr(torch, name)}
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def check(state_dict: Mapping[str, Any]) -> None:
 def _check_spec(key: object, spec: TensorSpec) -> None:
     if not isinstance(key, str) or key == "__metadata__":
         raise _refusal(key, "is not a name that the format allows")
-    if spec.dtype not in _DTYPES or (spec.dtype == torch.float4_e2m1fn_x2 and not spec.shape):
+    if spec.dtype not in _DTYPES or (spec.dtype == FLOAT4 and not spec.shape):
         raise _refusal(key, f"has dtype {spec.dtype}")
     if not _is_readable(_DTYPES[spec.dtype]):
         raise UsageError(
@@ -142,7 +144,7 @@ def write_lazily(
     for key in stored:
         spec = specs[key]
         shape = list(spec.shape)
-        if spec.dtype == torch.float4_e2m1fn_x2:
+        if spec.dtype == FLOAT4:
             shape[-1] *= 2  # safetensors counts the values, torch the pairs.
         end = offset + math.prod(spec.shape) * spec.dtype.itemsize
         header[key] = {"dtype": _DTYPES[spec.dtype], "shape": shape, "data_offsets": [offset, end]}
@@ -182,8 +184,11 @@ def _read_path(path: str, name: str, mapped: bool) -> OrderedDict[str, torch.Ten
     try:
         with safe_open(path, framework="pt", **options) as opened:
             notes = opened.metadata() or {}
+            for dtype, code in _NEWER.items():
+                if not hasattr(torch, dtype) and _has_dtype(opened, code):
+                    raise FormatError(f"A tensor in {name} {newer_torch_needed(dtype)}")
             # The pread backend of safetensors 0.8 gets the shape of 4-bit floats wrong.
-            if not mapped and any(opened.get_slice(key).get_dtype() == "F4" for key in opened.offset_keys()):
+            if not mapped and _has_dtype(opened, "F4"):
                 return _copied(_read_path(path, name, mapped=True))
             tensors = OrderedDict((key, opened.get_tensor(key)) for key in opened.offset_keys())
     except (SafetensorError, RuntimeError, ValueError) as error:
@@ -200,6 +205,10 @@ def _read_path(path: str, name: str, mapped: bool) -> OrderedDict[str, torch.Ten
     return tensors
 
 
+def _has_dtype(opened: Any, code: str) -> bool:
+    return any(opened.get_slice(key).get_dtype() == code for key in opened.offset_keys())
+
+
 def _copied(state: OrderedDict[str, torch.Tensor]) -> OrderedDict[str, torch.Tensor]:
     ties = find_ties(state)
     state.update({key: _clone(tensor) for key, tensor in state.items() if key not in ties})
@@ -209,7 +218,7 @@ def _copied(state: OrderedDict[str, torch.Tensor]) -> OrderedDict[str, torch.Ten
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
     # torch 2.9 cannot copy 4-bit floats as such.
-    is_packed = tensor.dtype == torch.float4_e2m1fn_x2
+    is_packed = tensor.dtype == FLOAT4
     return tensor.view(torch.uint8).clone().view(tensor.dtype) if is_packed else tensor.clone()
 
 

@@ -14,6 +14,7 @@ import torch
 
 from trainhooks import storage
 from trainhooks.compat import placeholders
+from trainhooks.compat.versions import DTYPE_NAME, newer_torch_needed
 from trainhooks.errors import DamageError, FormatError, TrainhooksError
 from trainhooks.formats.window import is_on_disk, unreadable, window
 from trainhooks.wording import argument
@@ -161,6 +162,8 @@ def _explain(error: Exception, name: str, is_zip: bool, trusted: bool) -> Trainh
     text = str(error)
     found = re.search(r"unsupported GLOBAL \S+|WeightsUnpickler error:\s*(Unsupported global: GLOBAL \S+|.+)", text)
     cause = (found[1] or found[0]) if found else f"{type(error).__name__}: {text}"
+    if dtype := re.search(rf"GLOBAL torch\.({DTYPE_NAME.pattern})", cause):
+        return FormatError(f"A tensor in {name} {newer_torch_needed(dtype[1])}")
     if not is_zip and not isinstance(error, pickle.UnpicklingError | ImportError | AttributeError):
         return DamageError(f"{name} is cut off or damaged ({cause}). Download or copy it again.")
     if "PytorchStreamReader" in text:

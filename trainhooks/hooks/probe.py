@@ -11,7 +11,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from trainhooks.errors import UsageError
 from trainhooks.hooks.hook import Hook
@@ -71,7 +71,7 @@ class Probe(Hook):
         self._step_has_begun = self._stopping = False
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def from_environment(cls) -> Probe:
         try:
             return cls(Plan(**json.loads(os.environ[PLAN_VARIABLE])))
         except (TypeError, ValueError):
@@ -115,7 +115,7 @@ class Probe(Hook):
         self._observe(context, "end", {})
 
     def close(self) -> None:
-        if self._context is not None and isinstance(error := sys.exception(), Exception):
+        if self._context is not None and isinstance(error := sys.exc_info()[1], Exception):
             self._write(self._context, "error", text=f"{type(error).__name__}: {error}")
 
     def _stop_at(self, context: HookContext, count: int, limit: int | None) -> None:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
 
+from trainhooks.compat.versions import with_version
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import plain, torch_writer, trainer_state
 from trainhooks.formats.manifest import COPY, MODEL, TRAINER_STATE, StoredFile
@@ -120,7 +121,7 @@ class _Folder:
         def plan_all() -> list[SavePlan]:
             plans, metadata = self._planner.create_global_plan(local_plans)
             order = {name: metadata.state_dict_metadata[name] for name in values}
-            self._metadata = replace(metadata, state_dict_metadata=order, version="1.0.0")
+            self._metadata = with_version(replace(metadata, state_dict_metadata=order), "1.0.0")
             return plans
 
         self._plan = ranks.on_leader(plan_all)[ranks.rank]

@@ -27,7 +27,7 @@ from trainhooks.resume_check.stops import chosen_stops, default_stops, safe_poin
 from trainhooks.wording import plural
 
 
-class Verdict(enum.StrEnum):
+class Verdict(str, enum.Enum):
     EXACT = "exact"
     NOT_EXACT = "not_exact"
     NOT_DETERMINISTIC = "not_deterministic"

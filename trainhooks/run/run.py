@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from torch.nn import Module
 
@@ -23,6 +23,7 @@ from trainhooks.run.stages import Hooks, Stages
 from trainhooks.state.training import TrainingState, live_state, numeric_metrics
 
 T = TypeVar("T")
+RunT = TypeVar("RunT", bound="Run")
 
 # A loop shows its habits in its first steps; after those, steps pay nothing for the checks.
 _WATCHED_STEPS = 3
@@ -110,7 +111,7 @@ class Run:
         """Whether a hook has ended the training. ``epochs`` and ``batches`` heed this; a loop of bare steps must."""
         return self._position.finished_by is not None
 
-    def __enter__(self) -> Self:
+    def __enter__(self: RunT) -> RunT:
         if self._entered:
             raise UsageError("A Run is entered once. Make a new one to resume.")
         self._entered = True

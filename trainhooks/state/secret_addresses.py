@@ -4,8 +4,8 @@ import re
 
 MASK = "***"
 
-_USER = re.compile(r"(?<=://)(?:[^/:]*+:.*|[^/@]+)@")
-_PARAMETER = re.compile(r"(?<=[?&])([\w-]++)=([^&]*)")
+_USER = re.compile(r"(?<=://)(?:[^/:]*:.*|[^/@]+)@")
+_PARAMETER = re.compile(r"(?<=[?&])([\w-]+)=([^&]*)")
 _SECRET_PARAMETER = re.compile("token|key|secret|password|sig|credential", re.I)
 # With a short value, as in code=en, these names mean something else.
 _DOUBTFUL_PARAMETER = re.compile(r"(?<![a-z])(h?mac|code|ticket|session|verify|hdn[a-z]*)(?![a-z])", re.I)
@@ -18,8 +18,8 @@ _CONTENT_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}|Qm[A-Za-z0-9]{44}")
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{20,}")
 _WORD = re.compile(r"[A-Z]?(?=[a-z]{0,2}[aeiouy])[a-z]{3,}")
 # What follows the @ tells user:password@host from image:tag@digest and model:variant@revision.
-_SOCKET = re.compile(r"(tcp[46]?|unix)\(|/\w|([\w.-]++|\[[\da-f:]++\]):\d{2,5}\b")
-_HOST = re.compile(r"(localhost|\d+(\.\d+){3}|[\w.-]+\.[a-z]{2,})(?![\w.-])|(?!refs/)[\w-]++/")
+_SOCKET = re.compile(r"(tcp[46]?|unix)\(|/\w|([\w.-]+|\[[\da-f:]+\]):\d{2,5}\b")
+_HOST = re.compile(r"(localhost|\d+(\.\d+){3}|[\w.-]+\.[a-z]{2,})(?![\w.-])|(?!refs/)[\w-]+/")
 
 
 def without_credentials(text: str) -> str:
@@ -47,7 +47,7 @@ def _without_secret_parameters(word: str) -> str:
     def kept(parameter: re.Match[str]) -> str:
         name, value = parameter.groups()
         # A value may be a URL with a query of its own.
-        secret_names = map(_SECRET_PARAMETER.search, (name, *re.findall(r"\?([\w-]++)=", value)))
+        secret_names = map(_SECRET_PARAMETER.search, (name, *re.findall(r"\?([\w-]+)=", value)))
         is_secret = any(secret_names) or (len(value) >= 16 and _DOUBTFUL_PARAMETER.search(name))
         return "" if is_secret or ("://" in word[:32] and _looks_random(value)) else parameter[0]
 

@@ -28,14 +28,14 @@ _HARMLESS = re.compile(
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _WELL_KNOWN = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|AIza)[\w-]{16,}"
-    r"|A[KS]IA[A-Z0-9]{16}|eyJ(?:(?![_-]eyJ)[\w-])++\.[\w-]+\.[\w-]*|Bearer +[\w.~+/=-]{8,}"
+    r"|A[KS]IA[A-Z0-9]{16}|eyJ(?:(?![_-]eyJ)[\w-])+\.[\w-]+\.[\w-]*|Bearer +[\w.~+/=-]{8,}"
     r"|bot\d{5,}:[\w-]{16,})|-----BEGIN [A-Z ]*PRIVATE KEY(?s:.*)"
 )
 _NAME = re.compile(r"""(?<![\w.-])(?:([\w.-]+)["']? *[=:] *|(--?[A-Za-z][\w.-]*) +(?!-))""")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:(?:Basic|Bearer|Token) +)?[^\s;]+""", re.I)
 # As in curl -u user:password. A pair of numbers is docker's user and group.
 _LOGIN_FLAG = re.compile(r"-[auU]|--(?:proxy-)?user|--auth")
-_LOGIN = re.compile(r"(?!\d+:\d+$)[^\s:]*+:(?!//).+", re.S)
+_LOGIN = re.compile(r"(?!\d+:\d+$)[^\s:]*:(?!//).+", re.S)
 _FLAGGED_LOGIN = re.compile(rf"""(?<!\S)((?:{_LOGIN_FLAG.pattern})(?:=| +)|-u)("[^"]*"|'[^']*'|[^\s-]\S*)""")
 
 

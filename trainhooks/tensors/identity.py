@@ -8,6 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.torch_tensors import local_shard, storage_id
+from trainhooks.compat.versions import sliced_like
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -50,7 +51,5 @@ def like(value: Any, receiver: object) -> Any:
         return value
     if value.shape != receiver.shape:
         return value
-    from torch.distributed.tensor import distribute_tensor
-
     # The slice may be a view of a memory-mapped file, hence the clone.
-    return distribute_tensor(value.detach(), receiver.device_mesh, receiver.placements, src_data_rank=None).clone()
+    return sliced_like(value.detach(), receiver).clone()

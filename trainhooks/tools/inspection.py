@@ -6,10 +6,9 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch.fx.immutable_collections import immutable_dict
 
 from trainhooks.layouts.codec import Codec
 from trainhooks.tools.entries import Dense, Entry, Other, Skipped, dtype_name, wide_pieces
@@ -110,10 +109,24 @@ def inspect(
     )
 
 
+class _ReadOnlyDict(dict[str, Any]):
+    """Unlike a MappingProxyType, it can be hashed, pickled and written as JSON."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("An Inspection cannot be changed.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)
+
+
 def _read_only(value: Any) -> Any:
-    # Unlike a MappingProxyType, torch's immutable_dict can be pickled and written as JSON.
     if isinstance(value, Mapping):
-        return immutable_dict({key: _read_only(item) for key, item in value.items()})
+        return _ReadOnlyDict({key: _read_only(item) for key, item in value.items()})
     return tuple(map(_read_only, value)) if isinstance(value, list | tuple) else value
 
 

@@ -1,0 +1,64 @@
+"""torch still keeps these facts where compat/training.py looks for them."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.versions import fsdp_on_cpu
+from trainhooks.compat import training
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_a_backward_pass_raises_a_gradients_write_count():
+    weight = torch.ones(2, requires_grad=True)
+    weight.sum().backward()
+    before = training.write_count(weight.grad)
+    weight.sum().backward()
+    assert training.write_count(weight.grad) > before
+
+
+def test_only_an_initialized_optimizer_takes_step_hooks():
+    assert training.takes_step_hooks(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+    assert not training.takes_step_hooks(torch.optim.SGD.__new__(torch.optim.SGD))
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_marked_optimizer_lets_its_scheduler_step_first(marked):
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    if marked:
+        training.mark_as_stepped(optimizer)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        scheduler.step()
+    assert bool(said) != marked
+
+
+def test_ddp_moves_its_buckets_once(one_rank):
+    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
+    assert training.will_move_buckets(model)
+    for _ in range(2):
+        model(torch.ones(2)).sum().backward()
+    assert not training.will_move_buckets(model)
+
+
+@fsdp_on_cpu
+def test_fsdp_holds_gradients_only_while_its_sync_is_off(one_rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(2, 2), mesh=dist.init_device_mesh("cpu", (1,)))
+    for syncs in (False, True):
+        model.set_requires_gradient_sync(syncs)
+        model(torch.ones(1, 2)).sum().backward()
+        assert training.holds_unreduced_gradients(model) != syncs
+    copy = training.with_local_part(model.weight, torch.ones(2, 2))
+    assert copy.placements == model.weight.placements and copy.full_tensor().sum() == 4
