@@ -32,6 +32,7 @@ trainer:
   scheduler_metric: val/loss # for scheduler=plateau
   validate_every: 1
   background: true
+  audit: warn # or error, or off
 
 # Hydra's own files hold the command line, secrets included. A run writes none, and a sweep's stay out of run_dir.
 hydra:

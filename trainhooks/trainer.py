@@ -59,6 +59,7 @@ class EpochTrainer:
         processor: CheckpointProcessor | None = None,
         config: Any = None,
         background: bool = True,
+        audit: str = "warn",
     ) -> None:
         self._max_epochs = _count("max_epochs", max_epochs, least=0)
         self._accumulate = _count("accumulate_batches", accumulate_batches)
@@ -91,6 +92,7 @@ class EpochTrainer:
             processor=processor,
             config=config,
             background=background,
+            audit=audit,
         )
 
     def measure(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:

@@ -173,15 +173,6 @@ def test_misspelt_stage_and_a_run_that_saves_nothing_get_warnings(tmp_path, capl
     assert "Mine.on_step_end is no stage" in caplog.text and "ended without a checkpoint" in caplog.text
 
 
-def test_torchmetrics_sums_that_would_be_lost_get_a_warning(tmp_path, caplog):
-    from torchmetrics import MeanMetric
-
-    kept = MeanMetric()
-    kept.persistent(True)
-    Job(tmp_path).train(0, components={"kept": kept, "lost": MeanMetric()})
-    assert "'lost'" in caplog.text and "'kept'" not in caplog.text
-
-
 @pytest.mark.parametrize("changed", ["optimizer", "scheduler"])
 def test_another_kind_of_optimizer_or_scheduler_is_refused(tmp_path, changed):
     Job(tmp_path).train(1)

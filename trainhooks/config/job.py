@@ -31,7 +31,7 @@ _REQUIRED = ("run_dir", "seed", "model", "data", "optimizer", "trainer")
 _SECTIONS = (*_REQUIRED, "scheduler", "loss", "loader", "processor", "hooks")
 # Settings that say where, for how long and how fast a run goes. Changing one does not make it another run.
 _OPERATIONAL = re.compile(
-    r"(run_dir|hooks|processor|trainer\.(max_epochs|background|validate_every)|scheduler\.T_max"
+    r"(run_dir|hooks|processor|trainer\.(max_epochs|background|audit|validate_every)|scheduler\.T_max"
     r"|loader\.(num_workers|pin_memory|persistent_workers|prefetch_factor))\b"
 )
 _LONGEST_CONFIG = 64 << 20

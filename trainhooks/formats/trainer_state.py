@@ -26,6 +26,7 @@ class RankState:
     buffers: Mapping[str, Any] = field(default_factory=dict)
     ddp_syncs_buffers: Sequence[bool] = ()
     platform: Mapping[str, str] = field(default_factory=dict)
+    audit: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

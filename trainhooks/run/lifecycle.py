@@ -7,7 +7,7 @@ import logging
 from dataclasses import replace
 
 from trainhooks.compat import vector_math
-from trainhooks.errors import DamageError
+from trainhooks.errors import DamageError, UsageError
 from trainhooks.folder.catalogue import Checkpoint
 from trainhooks.folder.ownership import latest_rules
 from trainhooks.folder.retention import best_records
@@ -26,6 +26,8 @@ from trainhooks.saving.publish import Publisher
 from trainhooks.saving.saver import Destination, Saver
 from trainhooks.saving.store import Store
 from trainhooks.saving.whole_weights import put_back_base
+from trainhooks.state.audit.audit import Audit
+from trainhooks.state.audit.findings import Findings
 from trainhooks.state.capture import check_savable
 from trainhooks.state.live import RunParts
 from trainhooks.state.parts.gradients import GradientWatch
@@ -47,13 +49,15 @@ class Launch:
         stack: contextlib.ExitStack,
         *,
         background: bool,
+        findings: Findings,
     ) -> None:
         vector_math.warm_up()
         self._state, self._processor, self._stages, self._wishes = state, processor, stages, Wishes()
         self._ranks = ranks = stack.enter_context(Ranks.connect(processor.should_save_on_rank))
         writer_ranks = stack.enter_context(Ranks.connect(processor.should_save_on_rank))
         live, savers = live_state(state), list[Saver]()
-        live.run = RunParts(ranks, stages.stateful, position, GradientWatch(live.optimizers.values(), stack))
+        self._findings, audit = findings, None if findings.mode == "off" else Audit(live, findings)
+        live.run = RunParts(ranks, stages.stateful, position, GradientWatch(live.optimizers.values(), stack), audit)
         # These refer to each other, and would keep the model in memory until a full garbage collection.
         stack.callback(self._wishes.replay_calls.clear)
         for release in (self._wishes.last_calls.clear, position.close, lambda: setattr(live, "run", RunParts())):
@@ -63,6 +67,7 @@ class Launch:
         self.context = context = HookContext(
             directory, state, ranks, position, self._wishes, lambda: savers[0] if savers else None
         )
+        position.cursor.report = lambda message: findings.tell(message, context.request_error)
         ranks.together(lambda: self._begin_hooks(stack))
         self.check_savable()
         self._to = self._open_folder(directory, stack)
@@ -74,8 +79,10 @@ class Launch:
         origin = ranks.on_leader(lambda: origin_of_launch(self._to.store, started))
         savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background))
         stack.push(lambda kind, error, trace: _close_saver(saver, error))
-        self.points = SafePoints(saver, ranks, stages, context, self._wishes, position)
+        self.points = SafePoints(saver, ranks, stages, context, self._wishes, position, findings)
         position.note_saved()
+        if problem := findings.announce(ranks):
+            raise UsageError(problem)
         if started.report is not None:
             context.resumed_from, context.metrics = started.report.path, dict(state.metrics)
             if not started.own:
@@ -94,12 +101,21 @@ class Launch:
     def check_savable(self) -> None:
         check_savable(live_state(self._state), self._ranks, layout_of(self._processor).check)
 
+    def check_first_step(self) -> None:
+        """Much state appears only with the first step."""
+        self.points.agree(Point.STEP_END)
+        self.check_savable()
+        if problem := self._findings.announce(self._ranks):
+            self.context.request_error(problem)
+
     def finish(self) -> None:
         """Training has ended well: the last save, whole outputs, and the best weights if they were asked for."""
         self.points.agree(Point.BLOCK_END)
         self.points.wait()
         for stage in self._stages.after_run:
             stage(self.context)
+        if self.context.has_unsaved_work:
+            self.pitfalls.check_optimizer_modes()
         self.points.reach(Point.BLOCK_END)
         self.points.wait()
         if self.context.progress.step and not self._to.store.records:

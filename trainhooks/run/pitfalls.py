@@ -7,11 +7,11 @@ import os
 import re
 import time
 from collections.abc import Iterable
-
-from torch.nn import Module
+from typing import Any
 
 from trainhooks.hooks.hook import Hook
 from trainhooks.state.live import LiveState
+from trainhooks.state.parts.optimizers import plain_optimizer
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +47,16 @@ class Pitfalls:
                     self._warn(
                         f"{type(hook).__name__}.{name} is no stage, so the run never calls it. Stages: {stages}."
                     )
-        for name, item in {**self._live.components, **self._live.per_rank_components}.items():
-            parts = item.modules() if isinstance(item, Module) else ()
-            if not all(flag for part in parts for flag in getattr(part, "_persistent", {}).values()):
-                self._warn(f"The torchmetrics sums of {name!r} are not in its state_dict. Call persistent(True) on it.")
+
+    def check_optimizer_modes(self) -> None:
+        """An optimizer with ``eval()``, such as a schedule-free one, keeps other weights in the model as it trains."""
+        for optimizer in map(plain_optimizer, self._live.optimizers.values()) if self._live.run.audit else ():
+            if callable(getattr(type(optimizer), "eval", None)) and _is_in_training_mode(optimizer):
+                self._warn(
+                    f"{type(optimizer).__name__} is in training mode, so checkpoints and output folders do not get the "
+                    "weights that are meant for use. Call optimizer.eval() before run.epoch_end() or the block's end, "
+                    "and optimizer.train() at the top of each epoch."
+                )
 
     def check_groups(self) -> None:
         if self._group_sizes() != self._groups:
@@ -105,6 +111,11 @@ class Pitfalls:
         if self._speaks and message not in self._said:
             self._said.add(message)
             log.warning("%s", message)
+
+
+def _is_in_training_mode(optimizer: Any) -> bool:
+    tables = (vars(optimizer), *getattr(optimizer, "param_groups", ()))
+    return any(table.get(name) is True for table in tables for name in ("train_mode", "training"))
 
 
 def is_per_launch(directory: str) -> bool:

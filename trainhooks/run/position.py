@@ -10,6 +10,7 @@ from trainhooks.data import random_state
 from trainhooks.data.cursor import DataCursor
 from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
+from trainhooks.state.audit.audit import Work
 from trainhooks.state.holding import hold
 from trainhooks.state.live import LiveState, Stateful, label
 from trainhooks.state.wrappers import GeneratorState
@@ -35,6 +36,7 @@ class LoopPosition:
         self._epoch_generators: dict[str, Any] = {}
         # Undoes what the top of a resumed epoch does again to state that is restored already.
         self.put_back: Callable[[], None] | None = None
+        self._before_first_step = True
 
     @property
     def progress(self) -> Progress:
@@ -54,6 +56,8 @@ class LoopPosition:
     def note_epoch_random(self) -> None:
         self._epoch_random = random_state.capture()
         self._epoch_generators = {name: item.state_dict() for name, item in self._generators().items()}
+        if audit := self._live.run.audit:
+            audit.note_epoch()
 
     def reenter_epoch(self) -> None:
         """The user's code between the epoch's start and its batches is about to run again, and must draw the same."""
@@ -65,6 +69,8 @@ class LoopPosition:
             for name, item in self._generators().items():
                 if name in self._epoch_generators:
                     item.load_state_dict(self._epoch_generators[name])
+            if audit := self._live.run.audit:
+                audit.rewind_generators()
 
     def catch_up(self) -> None:
         """If the loop is back where it was saved, so is everything that the repeated code has touched."""
@@ -80,8 +86,12 @@ class LoopPosition:
         put_back()
 
     def enter_epochs(self, count: int | None) -> None:
-        """Undo the draws of code between the start of the block and the loop, which ran before the save too."""
+        """Undo the work of code between the start of the block and the loop, which ran before the save too."""
         self.last_epoch = count
+        if audit := self._live.run.audit:
+            if self._resumed_random is not None:
+                audit.put_back()
+            audit.note_setup()
         if self._resumed_random is not None:
             random_state.restore(self._resumed_random)
             if count is None or self.epoch <= count:
@@ -105,6 +115,8 @@ class LoopPosition:
         self.batch_open, self.at_epoch_end, self._resumed_random = True, False, None
         if self.put_back is not None:
             self.catch_up()
+        if self._before_first_step:
+            self._note_work(Work.BATCH)
 
     def close_batch(self) -> None:
         self.batch += self.batch_open
@@ -116,10 +128,14 @@ class LoopPosition:
         self.step_open = self.at_epoch_end = False
         self.unsaved = True
         self._resumed_random = None
+        if self._before_first_step:
+            self._note_work(Work.STEP)
+            self._before_first_step = False
 
     def end_epoch(self) -> None:
         self.cursor.end_epoch()
         self.catch_up()
+        self._note_work(Work.EPOCH)
         self.epoch, self.batch = self.epoch + 1, 0
         self.in_epoch = self.batch_open = False
         self.at_epoch_end = self.unsaved = True
@@ -145,7 +161,7 @@ class LoopPosition:
                 "resume. Take the weights alone with load_all_state=False, or start a new folder with resume_from."
             )
         self.epoch, self.step, self.batch = progress.epoch, progress.step, progress.batch if state else 0
-        self._resumed_random = random_state.capture()
+        self._resumed_random, self._before_first_step = random_state.capture(), True
         if state is None:
             self.at_epoch_end = progress.epoch > 0 and not progress.batch
             return
@@ -154,6 +170,10 @@ class LoopPosition:
         self.step_open, self.finished_by = state["step_open"], state["finished_by"]
         self._epoch_random = None if resharded else state["epoch_random"]
         self._epoch_generators = state["epoch_generators"]
+
+    def _note_work(self, work: Work) -> None:
+        if audit := self._live.run.audit:
+            audit.note_work(work)
 
     def _generators(self) -> dict[str, Stateful]:
         """The components that are random generators."""

@@ -20,6 +20,7 @@ from trainhooks.run.lifecycle import Launch
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.safe_points import Point
 from trainhooks.run.stages import Hooks, Stages
+from trainhooks.state.audit.findings import Findings
 from trainhooks.state.training import TrainingState, live_state, numeric_metrics
 
 T = TypeVar("T")
@@ -45,6 +46,8 @@ class Run:
         processor: How the files are written. The default is ``CheckpointProcessor()``.
         config: The job's settings, which are stored without their secrets.
         background: Whether a save holds up training only for a copy of the state.
+        audit: State that changes and is in no state dict is stored if it is plain data. For the rest, ``"warn"`` logs
+            its name, and ``"error"`` saves and raises. ``"off"`` neither looks for such state nor restores it.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class Run:
         processor: CheckpointProcessor | None = None,
         config: Any = None,
         background: bool = True,
+        audit: str = "warn",
     ) -> None:
         if processor is not None and not isinstance(processor, CheckpointProcessor):
             raise UsageError(f"processor must be an instance of CheckpointProcessor, and {processor!r} is not.")
@@ -75,6 +79,7 @@ class Run:
         self._processor = processor or CheckpointProcessor()
         self._stages = Stages(hooks)
         self._background = arguments.flag(background, "background")
+        self._findings = Findings(audit)
         self._position = LoopPosition(live_state(self._state))
         self._stack = contextlib.ExitStack()
         self._open: Launch | None = None
@@ -124,6 +129,7 @@ class Run:
                 self._position,
                 stack,
                 background=self._background,
+                findings=self._findings,
             )
             self._stack = stack.pop_all()
         self._directory, self._resumed_from = self._open.context.directory, self._open.context.resumed_from
@@ -206,6 +212,7 @@ class Run:
             stage(run.context)
         self._after_batches = False
         run.pitfalls.check_groups()
+        run.pitfalls.check_optimizer_modes()
         run.pitfalls.note_schedulers("epoch_end")
         run.points.reach(Point.EPOCH_END)
 
@@ -238,9 +245,7 @@ class Run:
 
     def _watch_step(self, run: Launch) -> None:
         if self._steps_to_watch == _WATCHED_STEPS:
-            # Much state appears only with the first step.
-            run.points.agree(Point.STEP_END)
-            run.check_savable()
+            run.check_first_step()
             if self._position.in_epoch and not self._has_batches:
                 run.pitfalls.steps_without_batches()
         self._steps_to_watch -= 1

@@ -16,6 +16,7 @@ from trainhooks.ranks import Ranks, RanksError
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.stages import Stages
 from trainhooks.saving.saver import SaveOrder, Saver
+from trainhooks.state.audit.findings import Findings
 from trainhooks.state.training import numeric_metrics
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,18 @@ class Point(enum.IntEnum):
 
 class SafePoints:
     def __init__(
-        self, saver: Saver, ranks: Ranks, stages: Stages, context: HookContext, wishes: Wishes, position: LoopPosition
+        self,
+        saver: Saver,
+        ranks: Ranks,
+        stages: Stages,
+        context: HookContext,
+        wishes: Wishes,
+        position: LoopPosition,
+        findings: Findings,
     ) -> None:
         self._saver, self._ranks, self._stages = saver, ranks, stages
         self._context, self._requests, self._position = context, wishes.requests, position
-        self._replay_calls = wishes.replay_calls
+        self._replay_calls, self._findings = wishes.replay_calls, findings
 
     def reach(self, point: Point) -> None:
         """Serve the requests made so far. With none, this is one small collective."""
@@ -136,6 +144,9 @@ class SafePoints:
             raise
         if saves or (interruption and position.unsaved):
             self._save([*saves, *last_chance], urgent=bool(interruption or failure))
+            if problem := self._findings.announce(self._ranks):
+                self.wait()
+                failure = failure or FailRequest(problem)
         if failure:
             raise UsageError(f"{failure.problem} The run was saved at step {position.step}.")
         if interruption:

@@ -30,9 +30,11 @@ def check_savable(live: LiveState, ranks: Ranks, check_model: Callable[[Mapping[
     def check() -> tuple[Mapping[str, Any], StoredState]:
         weights = unwrapped_state_dict(live.model)
         check_model(plain.encode({name: value for name, value in weights.items() if not is_lazy(value)}, "model"))
-        _own(live, Gradients())
+        own = _own(live, Gradients())
         gradients.refuse_unreduced(live.model)
-        return weights, _shared(live, ranks, {}, Gradients(), with_optimizers=True)
+        shared = _shared(live, ranks, {}, Gradients(), with_optimizers=True)
+        _audited(live, weights, shared, own)
+        return weights, shared
 
     replicas.check_same_layout(*ranks.together(check), ranks)
 
@@ -48,7 +50,8 @@ def capture(
         parameters = optimizers.parameters_of(live)
         pending = gradients.capture(live, parameters, ranks) if with_optimizers else Gradients()
         shared = _shared(live, ranks, parameters, pending, with_optimizers)
-        return weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), _own(live, pending)
+        own = _audited(live, weights, shared, _own(live, pending))
+        return weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), own
 
     weights, shared, own = ranks.together(collect)
     if ranks.world_size > 1:
@@ -104,6 +107,10 @@ def _own(live: LiveState, pending: Gradients) -> RankState:
         ddp_syncs_buffers=replicas.capture_sync_flags(live.model),
         platform=platform.capture(live.model),
     )
+
+
+def _audited(live: LiveState, weights: Mapping[str, Any], shared: StoredState, own: RankState) -> RankState:
+    return own if live.run.audit is None else replace(own, audit=live.run.audit.look(weights, shared, own))
 
 
 def _summed(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,7 @@ def hold(live: LiveState) -> Callable[[], None]:
     before = [copy_of_state(item) for item in objects]
     groups = [group for optimizer in live.optimizers.values() for group in getattr(optimizer, "param_groups", ())]
     settings = [plain.map_tensors({**group, "params": None}, torch.clone) for group in groups]
+    put_back_found = live.run.audit.hold() if live.run.audit else lambda: None
 
     def put_back() -> None:
         for item, value in zip(objects, before, strict=True):
@@ -25,5 +26,6 @@ def hold(live: LiveState) -> Callable[[], None]:
                 item.load_state_dict(plain.decode(value))
         for group, values in zip(groups, settings, strict=True):
             group.update({**values, "params": group["params"]})
+        put_back_found()
 
     return put_back

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch.nn import Module
 
@@ -12,6 +12,9 @@ from trainhooks.formats.manifest import Progress
 from trainhooks.formats.trainer_state import SOLE
 from trainhooks.ranks import Ranks
 from trainhooks.state.frozen_base import FrozenBase
+
+if TYPE_CHECKING:
+    from trainhooks.state.audit.audit import Audit
 
 
 class Stateful(Protocol):
@@ -40,6 +43,7 @@ class RunParts:
     hooks: Mapping[str, Stateful] = field(default_factory=dict)
     position: Position | None = None
     gradients: GradientWatcher | None = None
+    audit: Audit | None = None
 
 
 @dataclass(eq=False)

@@ -65,11 +65,13 @@ class Restore:
         weights = set_metadata(OrderedDict({**weights, **own.buffers}), metadata_of(weights))
         plan = model.plan(live, ranks, weights, stored.skipped, self.path, self.strict)
         self.strict &= not foreign
+        restore_found = ranks.together(lambda: live.run.audit.read(stored, own, self.path) if live.run.audit else list)
         with self._undo:
             ranks.together(lambda: self._objects(stored, own))
             # The model goes last: its load is checked already, and undoing it would take a copy of it.
             ranks.together(plan.apply)
             self._undo.pop_all()
+        self._restored += restore_found()
         ranks.together(lambda: gradients.restore(live, {**stored.gradients, **own.gradients}, own.zero_gradients))
         replicas.restore_sync_flags(live.model, own.ddp_syncs_buffers)
         if stored.progress.step:

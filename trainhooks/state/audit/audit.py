@@ -1,0 +1,243 @@
+"""The audit of one launch: when it looks, and when it puts back what a checkpoint held."""
+
+from __future__ import annotations
+
+import enum
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from trainhooks.formats.trainer_state import RankState, StoredState
+from trainhooks.state.audit import record as records
+from trainhooks.state.audit.applying import Applier
+from trainhooks.state.audit.changes import Change, changes, outline
+from trainhooks.state.audit.coverage import Coverage
+from trainhooks.state.audit.findings import Findings
+from trainhooks.state.audit.forms import Form, generator_form, size_of
+from trainhooks.state.audit.limits import IGNORE
+from trainhooks.state.audit.marks import SCALARS
+from trainhooks.state.audit.record import Record
+from trainhooks.state.audit.selection import CODE, Selection, Selector
+from trainhooks.state.audit.survey import GENERATORS, Kind, Node, Path, Survey, describe, find
+from trainhooks.state.live import LiveState, label
+
+log = logging.getLogger(__name__)
+
+_NOTABLE_BYTES = 16 << 20
+_REMEDY = (
+    "Keep what defines it in plain attributes or in a state_dict, and build it from those. If it has no effect on "
+    f"training, list its name in its owner's `{IGNORE}`."
+)
+
+
+class Work(enum.Enum):
+    """A batch is about to be handed out, or a step or an epoch has ended."""
+
+    BATCH = enum.auto()
+    STEP = enum.auto()
+    EPOCH = enum.auto()
+
+
+class Audit:
+    def __init__(self, live: LiveState, findings: Findings) -> None:
+        self._live, self._findings, self._selector = live, findings, Selector()
+        # The objects as the block was entered, which is how the next launch will find them.
+        self._start: Node | None = None
+        self._known: set[Path] = set()
+        # Where the code ahead of the first step has put objects, and where the load has.
+        self._set_up: list[Path] = []
+        self._loaded: set[Path] = set()
+        self._generators: dict[Path, Any] = {}
+        self._epoch_generators: Sequence[tuple[Path, Form]] = ()
+        self._has_had_batch = self._has_stepped = self._within_epoch = False
+        # What the checkpoint held, until the first step shows whether the job has all of it again.
+        self._resumed: Record | None = None
+        self._may_put_back = False
+        self._unplaced: set[Path] = set()
+        self._notable: set[Path] = set()
+
+    def look(self, weights: Mapping[str, Any], shared: StoredState, own: RankState) -> dict[str, Any]:
+        """What is to be stored beside these state dicts. The first look only notes how everything begins."""
+        coverage = Coverage(_states(weights, shared, own))
+        survey = self._survey(coverage, with_optimizers=not shared.optimizer_left_out)
+        if self._start is None:
+            self._start = outline(survey.root)
+        found = list(changes(self._start, survey.root, self._known))
+        if self._has_stepped and self._resumed is not None:
+            self._check_resumed(self._resumed, survey, found)
+            self._resumed = None
+        selection = self._selector.select(found, survey, coverage, has_stepped=self._has_stepped)
+        selection.rebuilt |= dict.fromkeys(self._set_up, CODE)
+        # A key that was added and removed again needs no entry.
+        self._known = {path for path in self._known if path[0] not in survey.root.children}
+        self._known.update(change.path for change in found)
+        self._tell(selection, survey)
+        waiting = self._resumed.stored if self._resumed is not None else ()
+        stored = [*selection.stored, *(entry for entry in waiting if entry[0] in self._unplaced)]
+        return vars(
+            Record(stored, self._epoch_generators, list(selection.rebuilt.items()), list(selection.lost.items()))
+        )
+
+    def read(self, stored: StoredState, own: RankState, path: str) -> Callable[[], list[str]]:
+        """Refuse a record that cannot be read, and return the function that restores it and never fails."""
+        others = [records.parse(rank.audit, path) for rank in stored.ranks if rank is not None and rank.audit]
+        if not others:
+            return list
+        record = records.parse(own.audit, path) if own.audit else records.shared_by(others)
+        return lambda: self._restore(record, within_epoch=bool(own.position and own.position.get("in_epoch")))
+
+    def note_setup(self) -> None:
+        """Look at what the code ahead of the loop has done, which every launch does again."""
+        if self._has_stepped or self._start is None:
+            return
+        found = [change for change in changes(self._start, self._survey().root) if change.path not in self._loaded]
+        for change in found:
+            parent = find(self._start, change.path[:-1])
+            if parent is not None and change.now is not None and _holds_objects(change.now):
+                parent.children[change.path[-1]] = outline(change.now)
+                self._set_up.append(change.path)
+            elif change.before is not None:
+                self._known.add(change.path)
+        self._selector.note_earlier([change.path for change in found])
+
+    def note_epoch(self) -> None:
+        self._epoch_generators = [(path, generator_form(value)) for path, value in self._generators.items()]
+
+    def note_work(self, work: Work) -> None:
+        """The loop has gone on to new work, so nothing stored is put back any more."""
+        if work is Work.BATCH and not self._has_had_batch:
+            self.note_setup()
+            self._has_had_batch = True
+        self._may_put_back = False
+        self._has_stepped |= work is Work.STEP
+
+    def put_back(self) -> None:
+        """Undo what code that ran before the save has done again."""
+        if self._may_put_back and self._resumed is not None:
+            self._unplaced &= self._apply(self._resumed.stored)
+
+    def rewind_generators(self) -> None:
+        if self._may_put_back:
+            self._apply([(path, form, False) for path, form in self._epoch_generators])
+
+    def hold(self) -> Callable[[], None]:
+        """Like ``put_back``, also for a flag or a number that the saved job had set back to what it began with."""
+        if not self._may_put_back or self._resumed is None:
+            return lambda: None
+        before, rebuilt = self._survey().root, {path for path, _ in self._resumed.rebuilt}
+
+        def put_back() -> None:
+            found = list(changes(before, self._survey().root))
+            # Beside anything else that is new, a number may be what describes it.
+            busy = {change.attribute[:-1] for change in found if not _is_scalar_change(change)}
+            self._apply(
+                [
+                    (change.path, ("value", change.before.value), False)
+                    for change in found
+                    if change.before and change.attribute[:-1] not in busy and change.path not in rebuilt
+                ]
+            )
+            self.put_back()
+
+        return put_back
+
+    def _restore(self, record: Record, *, within_epoch: bool) -> list[str]:
+        self._resumed, self._may_put_back, self._within_epoch = record, True, within_epoch
+        self._has_stepped, self._epoch_generators = False, record.epoch_generators
+        self._unplaced = self._apply(record.stored)
+        if self._start is not None:
+            self._loaded = {change.path for change in changes(self._start, self._survey().root)}
+        paths = [path for path, _, _ in record.stored]
+        self._known.update(paths)
+        self._selector.note_earlier(paths)
+        for path, kind in record.lost:
+            message = f"The checkpoint lacks {describe(path)}, a {kind} that the job had changed. {_REMEDY}"
+            self._findings.add(describe(path), message)
+        placed = len(paths) - len(self._unplaced)
+        return [f"{placed} attribute{'s' * (placed != 1)} found by the audit"] if placed else []
+
+    def _apply(self, entries: Sequence[tuple[Path, Form, bool]]) -> set[Path]:
+        """Returns the paths that the objects have no place for."""
+        if not entries:
+            return set()
+        device = next((value.device for value in self._live.model.parameters()), None)
+        applier, unplaced = Applier(self._survey(), device), set()
+        for path, form, is_new in sorted(entries, key=lambda entry: entry[1][0] == "reference"):
+            try:
+                applier.apply(path, form, is_new=is_new)
+            except Exception:  # The objects are another launch's, and may differ in any way.
+                unplaced.add(path)
+        return unplaced
+
+    def _check_resumed(self, record: Record, survey: Survey, found: list[Change]) -> None:
+        for path in self._unplaced:
+            # After an epoch's end, the next epoch may make an object anew.
+            is_remade = not self._within_epoch and find(survey.root, path) is not None
+            if path[0] in survey.root.children and not is_remade:
+                message = f"The checkpoint holds {describe(path)}, which these objects have no place for."
+                self._findings.add(describe(path), f"{message} Build them as the saved job did, to resume exactly.")
+        changed = {change.path for change in found}
+        for path, cache in record.rebuilt:
+            node = find(survey.root, path)
+            if node is not None and node.kind is Kind.TENSOR and type(cache) is tuple and len(cache) == 2:
+                if list(node.value.shape) == cache[0] and str(node.mark) != cache[1]:
+                    message = f"{describe(path)} was left out of the checkpoint as a cache, but has come out different."
+                    self._findings.add(describe(path), f"{message} Register it as a buffer, to resume exactly.")
+            elif (
+                cache == CODE
+                and path[0] in survey.root.children
+                and not (path in changed or self._selector.has_seen(path))
+            ):
+                message = f"The saved job had replaced {describe(path)}, and this launch has not done so again."
+                self._findings.add(describe(path), f"{message} {_REMEDY}")
+
+    def _tell(self, selection: Selection, survey: Survey) -> None:
+        for path, kind in selection.lost.items():
+            self._findings.add(
+                describe(path),
+                f"{describe(path)} has changed since the run began and is in no state dict, and a {kind} cannot be "
+                f"stored, so a resume may differ. {_REMEDY}",
+            )
+        if survey.unfinished is not None:
+            message = f"The audit stopped at {describe(survey.unfinished[:6])}, which is too large or deep to walk."
+            self._findings.add("unfinished", f"{message} List the attribute that leads there in `{IGNORE}`.")
+        for path, form, _ in selection.stored:
+            if path not in self._notable and (size := size_of(form)) > _NOTABLE_BYTES:
+                self._notable.add(path)
+                log.info("Checkpoints hold %s (%d MB), which is in no state dict.", describe(path), size // 10**6)
+
+    def _survey(self, coverage: Coverage | None = None, *, with_optimizers: bool = True) -> Survey:
+        live = self._live
+        groups: dict[str, Mapping[str, Any]] = {
+            "optimizer": live.optimizers,
+            "lr_scheduler": live.schedulers,
+            "components": live.components,
+            "per_rank_components": live.per_rank_components,
+            "hooks": live.run.hooks,
+        }
+        roots = {label(argument, name): item for argument, group in groups.items() for name, item in group.items()}
+        survey = Survey({"model": live.model, **roots}, coverage)
+        self._generators = {path: item for path, item in survey.objects.items() if issubclass(type(item), GENERATORS)}
+        for name in () if with_optimizers else live.optimizers:
+            del survey.root.children[label("optimizer", name)]
+        return survey
+
+
+def _states(weights: Mapping[str, Any], shared: StoredState, own: RankState) -> dict[str, Any]:
+    groups = {
+        "optimizer": shared.optimizer,
+        "lr_scheduler": shared.lr_scheduler,
+        "components": shared.components,
+        "per_rank_components": own.components,
+        "hooks": shared.hooks,
+    }
+    states = {label(argument, name): state for argument, group in groups.items() for name, state in group.items()}
+    return {"model": dict(weights), **states}
+
+
+def _holds_objects(node: Node) -> bool:
+    return node.kind in (Kind.OBJECT, Kind.OPAQUE, Kind.SCALER) or any(map(_holds_objects, node.children.values()))
+
+
+def _is_scalar_change(change: Change) -> bool:
+    return all(node is not None and type(node.value) in SCALARS for node in (change.before, change.now))
