@@ -1,7 +1,9 @@
 """A resume says when it computes with something else than the saved run did."""
 
+import pytest
 import torch
 
+import trainhooks as th
 from tests.training import Job
 
 
@@ -29,3 +31,10 @@ def test_another_torch_or_processor_is_named(tmp_path, caplog, monkeypatch):
         Job(tmp_path).train(1)
     Job(tmp_path).train(1)
     assert "torch version was 2.5.0" in caplog.text and "instruction set was VSX" in caplog.text
+
+
+@pytest.mark.parametrize(("dropout", "on_cudnn"), [(0.5, True), (0.0, True), (0.5, False)])
+def test_dropout_that_cudnn_draws_is_named(tmp_path, caplog, monkeypatch, dropout, on_cudnn):
+    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: on_cudnn)
+    with th.Run(tmp_path, model=torch.nn.ModuleDict({"rnn": torch.nn.GRU(2, 2, 2, dropout=dropout)})):
+        assert ("model.rnn.dropout is drawn by cuDNN" in caplog.text) == bool(dropout and on_cudnn)

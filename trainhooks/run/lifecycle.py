@@ -73,6 +73,7 @@ class Launch:
         self._to = self._open_folder(directory, stack)
         self.pitfalls = Pitfalls(live, speaks=ranks.is_leader)
         self.pitfalls.check_objects(stages.hooks)
+        self.pitfalls.check_devices()
         if not self._to.store.is_used:
             self.pitfalls.check_folder(directory)
         started = start(self._to, state, ranks, self._wishes.start or StartPolicy(), stack)

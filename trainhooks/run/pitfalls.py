@@ -9,9 +9,13 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+from torch.nn import RNNBase
+
 from trainhooks.hooks.hook import Hook
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts.optimizers import plain_optimizer
+from trainhooks.tensors.names import walk
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +68,15 @@ class Pitfalls:
                 "An optimizer has gained parameters since the run began, so its checkpoints load only into one that "
                 "has them too. Give it every parameter from the start, and switch requires_grad in each epoch."
             )
+
+    def check_devices(self) -> None:
+        for prefix, module in walk(self._live.model):
+            drops = isinstance(module, RNNBase) and module.dropout and module.num_layers > 1
+            if drops and any(map(torch.backends.cudnn.is_acceptable, module.parameters())):
+                self._warn(
+                    f"model.{prefix}dropout is drawn by cuDNN, whose random state cannot be saved, so a resume is not "
+                    "exact. Stack single layers with nn.Dropout between them, or set torch.backends.cudnn.enabled=False."
+                )
 
     def save_midway(self) -> None:
         self._warn(
