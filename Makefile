@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 FLOORS := .tools/floors
 CORE_TESTS := run hooks processors state saving folder formats weights tensors storage tools data_order \
-	cli/test_train.py test_trainer.py test_format_1.py test_other_versions.py
+	cli/test_train.py remote/test_s3_runs.py test_trainer.py test_format_1.py test_other_versions.py
 
 .PHONY: demo test test-stacks test-floors test-gpu lint docs bench soak fuzz
 
@@ -60,7 +60,7 @@ $(FLOORS)/.ready: pyproject.toml constraints-floors.txt
 	test -x $(FLOORS)/bin/python || micromamba create --quiet --yes --prefix $(abspath $(FLOORS)) --channel conda-forge \
 		python=3.10 'pytorch=2.6.0=cpu_generic*' numpy=1.26.4 pip
 	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable . \
-		hypothesis pytest pytest-timeout pytest-xdist torchdata torchmetrics transformers
+		hypothesis pytest pytest-timeout pytest-xdist s3fs torchdata torchmetrics transformers
 	touch $@
 
 .venv/.docs: .venv/.package

@@ -108,6 +108,17 @@ def test_copy_in_a_format_1_folder_is_not_pruned(tmp_path):
     assert names(folder) == ["epoch_1", "iter_7-0131", "epoch_3"]
 
 
+def test_folders_of_one_format_leave_copies_of_the_other_alone(tmp_path):
+    old, new = shutil.copytree(FIXTURES / "default", tmp_path / "old"), tmp_path / "new"
+    with pytest.raises(SystemExit):
+        train("default", new, seed=0, stop=10)
+    for source, target, name in ((old, new, "iter_7"), (new, old, "iter_10")):
+        for file in source.glob(f"{name}[._]*"):
+            shutil.copy(file, target)
+    assert [train("default", folder, seed=1) for folder in (old, new)] == [EXPECTED["default"]] * 2
+    assert (names(old), names(new)) == (["epoch_1", "iter_10", "epoch_3"], ["epoch_1", "iter_7", "epoch_3"])
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_unbroken_run_still_ends_the_same(tmp_path, case):
     assert train(case, tmp_path, seed=0) == EXPECTED[case]

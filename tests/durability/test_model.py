@@ -57,7 +57,7 @@ class Model:
                 + self.best(saves)
                 + [save for save in saves if save.finite][-1:]
             )
-            self.kept = [save for save in saves if save in wanted]
+            self.kept = [save for save in saves if save in wanted or len(saves) <= self.keep_last]
 
     def restart(self):
         self.now = self.kept[-1] if self.kept else Saved("", 0, 0, math.nan, True)

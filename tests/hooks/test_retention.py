@@ -136,3 +136,64 @@ def test_rules_cannot_change_once_the_run_has_started(tmp_path):
 
     with pytest.raises(th.UsageError, match="before_run"):
         Job(tmp_path).train(1, [Late()])
+
+
+def test_another_runs_checkpoint_is_not_resumed_ranked_averaged_or_obeyed(tmp_path, caplog):
+    best, run = th.BestCheckpointHook("score"), tmp_path / "run"
+    Job(tmp_path / "other").train(9, [th.CheckpointHook(keep_last=1), best], scores=range(91, 100))
+    Job(run).train(3, [th.CheckpointHook(), best], scores=[1, 2, 3])
+    copy(tmp_path / "other/epoch_9", run / "baseline")
+    th.tools.prune(run, yes=True)
+    job = Job(run).train(4, [th.CheckpointHook(), best], scores=[1, 2, 3, 50])
+    assert job.run.resumed_from.endswith("epoch_3") and "come from another run" in caplog.text
+    assert names(run) == ["epoch_1", "epoch_2", "epoch_3", "epoch_4", "baseline"]
+    assert th.tools.diff(run / "output_best", run / "epoch_4").identical
+    assert th.tools.export(run, tmp_path / "mean.pth", average=2).sources == (f"{run}/epoch_3", f"{run}/epoch_4")
+
+
+def test_moved_folder_with_two_runs_in_it_loses_neither(tmp_path):
+    Job(tmp_path / "other").train(3)
+    Job(tmp_path / "old").train(2)
+    copy(tmp_path / "other/epoch_3", tmp_path / "old/epoch_3")
+    (tmp_path / "old").rename(tmp_path / "new")
+    Job(tmp_path / "new").train(5, [th.CheckpointHook(keep_last=1)])
+    assert names(tmp_path / "new") == ["epoch_1", "epoch_2", "epoch_3", "epoch_5"]
+
+
+def test_save_by_hand_over_one_of_an_open_runs_names_stays(tmp_path):
+    job = Job(tmp_path)
+    with job.open([th.CheckpointHook(keep_last=1)], background=False) as run:
+        run.epoch_end()
+        th.CheckpointProcessor().save_checkpoints(job.state, tmp_path / "epoch_1")
+        run.epoch_end()
+    assert names(tmp_path) == ["epoch_1", "epoch_2"]
+
+
+def test_processor_may_rename_the_runs_checkpoints_and_keep_a_copy_of_its_own(tmp_path):
+    class Renaming(th.CheckpointProcessor):
+        def save_checkpoints(self, state, prefix):
+            checkpoint = super().save_checkpoints(state, f"{prefix}_mine")
+            super().save_checkpoints(state, tmp_path / "latest")
+            return checkpoint
+
+    for epochs in (2, 4):
+        Job(tmp_path).train(epochs, [th.CheckpointHook(keep_last=2)], processor=Renaming())
+    assert names(tmp_path) == ["epoch_3_mine", "epoch_4_mine", "latest"]
+
+
+def test_nothing_goes_while_the_run_is_within_keep_last(tmp_path):
+    Job(tmp_path).train(2, [th.CheckpointHook(every_steps=3, keep_last=4)])
+    assert names(tmp_path) == ["iter_3", "epoch_1", "iter_6", "epoch_2"]
+
+
+def test_prune_removes_through_the_users_processor(tmp_path):
+    removed = []
+
+    class Noting(th.CheckpointProcessor):
+        def remove_checkpoints(self, path):
+            removed.append(path.name)
+            super().remove_checkpoints(path)
+
+    Job(tmp_path).train(2)
+    th.tools.prune(tmp_path, keep_last=1, processor=Noting(), yes=True)
+    assert (removed, names(tmp_path)) == (["epoch_1"], ["epoch_2"])

@@ -1,5 +1,6 @@
 """A processor with a format of its own works wherever the library's own do."""
 
+import functools
 import shutil
 
 import pytest
@@ -88,3 +89,13 @@ def test_a_save_enters_the_processor_once(tmp_path):
 
     Job(tmp_path).train(2, processor=Counting())
     assert calls == [str(tmp_path / "epoch_1"), str(tmp_path / "epoch_2")]
+
+
+def test_override_that_shards_would_bypass_is_refused_at_the_start(tmp_path):
+    class OneWay(th.ShardedProcessor):
+        @functools.wraps(th.ShardedProcessor.save_model_state)
+        def save_model_state(self, state_dict, file):
+            super().save_model_state(state_dict, file)
+
+    with pytest.raises(th.UsageError, match="Override both"), Job(tmp_path).open(processor=OneWay()):
+        pass

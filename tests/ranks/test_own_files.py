@@ -108,6 +108,6 @@ def test_no_ranks_state_gets_past_a_processors_own_format(folder, kind, processo
     kind(folder / "run").train(2, [StopAt(4)], processor=processor())
     for file in (folder / "run").glob("iter_4*/**/*"):
         assert "metadata" in file.name or scrambled(file.read_bytes()).startswith(b"PK")
-    assert not list((folder / "run").glob("*.ranks"))
+    assert bool(list((folder / "run").glob("*.ranks"))) == (kind is Sharded)
     resumed = kind(folder / "run").train(2, processor=processor()).everything
     assert_same(resumed, kind(folder / "straight").train(2, []).everything)

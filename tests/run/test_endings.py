@@ -113,3 +113,25 @@ def test_older_checkpoint_is_refused_between_passes_too(tmp_path):
             th.CheckpointProcessor().load_checkpoints(tmp_path / "epoch_1", hook.state)
         th.CheckpointProcessor().load_checkpoints(tmp_path / "epoch_2", hook.state)
         assert run.progress.epoch == 2
+
+
+class Told(th.Hook):
+    def __init__(self):
+        self.saves = []
+
+    def after_save(self, context, checkpoint):
+        self.saves.append((checkpoint.name, checkpoint.is_pinned))
+        if not checkpoint.is_pinned:
+            context.request_save(keep=True)
+
+
+def test_save_that_the_last_after_save_asks_for_is_made(tmp_path):
+    with Job(tmp_path).open([th.CheckpointHook(), told := Told()]) as run:
+        run.step_end()
+    assert told.saves == [("iter_1", False), ("iter_1", True)]
+
+
+def test_committed_save_is_announced_even_if_the_policy_then_fails(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        Job(tmp_path).train(1, [th.CheckpointHook(retention=lambda _: 1 / 0), told := Told()])
+    assert told.saves == [("epoch_1", False)]

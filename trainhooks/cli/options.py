@@ -28,7 +28,13 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--exclude", action="append", metavar="GLOB", help="not the names that match; may be repeated")
     add("--key", action="append", help="the key of the weights in a file with several; repeat to go deeper")
     add("--trusted", action="store_true", help="unpickle a file in full, which runs code that it names")
-    add("--processor", type=_processor, metavar="MODULE.CLASS", help="your own processor, for the files that it wrote")
+    add_processor_option(parser)
+
+
+def add_processor_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--processor", type=_processor, metavar="MODULE.CLASS", help="your own processor, for its files"
+    )
 
 
 def add_ranking_options(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from trainhooks import tools
 from trainhooks.cli import console
-from trainhooks.cli.options import add_ranking_options, call
+from trainhooks.cli.options import add_processor_option, add_ranking_options, call
 from trainhooks.folder.retention import UNKNOWN_POLICY
 from trainhooks.wording import plural, size_text
 
@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--keep-best", type=int, metavar="K", help="keep the best K by each metric that ranks")
     add_ranking_options(parser)
+    add_processor_option(parser)
     parser.add_argument("--yes", action="store_true", help="remove them")
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser

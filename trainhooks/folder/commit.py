@@ -27,7 +27,7 @@ from trainhooks.folder.catalogue import (
 from trainhooks.folder.ownership import is_made_by
 from trainhooks.folder.verify import verify
 from trainhooks.formats import manifest as manifests
-from trainhooks.formats.manifest import MANIFEST_SUFFIX, Manifest
+from trainhooks.formats.manifest import MANIFEST_SUFFIX, Manifest, Origin
 from trainhooks.storage.local import is_symlink
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class NameTakenError(UsageError):
 
 
 def commit(
-    prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest], run: str | None = None
+    prefix: str, suffixes: Sequence[str], write_files: Callable[[str], Manifest], run: Origin | None = None
 ) -> Record:
     """Have ``write_files`` write these files at the prefix that it is given, and make them the checkpoint.
 

@@ -13,6 +13,7 @@ from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError
 from trainhooks.folder.catalogue import SPARE_SUFFIX, TRAINER_STATE_MARK, Checkpoint, Record, read_record, scan
 from trainhooks.folder.outputs import output_source
+from trainhooks.folder.ownership import without_other_runs
 from trainhooks.formats.manifest import MANIFEST_SUFFIX
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def locate(path: str) -> list[Record]:
         raise all_damaged(path, [damaged.problem for damaged in catalogue.damaged])
     for damaged in catalogue.damaged:
         log.warning("Passing over a damaged checkpoint: %s", damaged.problem)
-    return catalogue.records[::-1]
+    return without_other_runs(catalogue.records)[::-1]
 
 
 def locate_with_outputs(path: str) -> list[Record]:

@@ -10,6 +10,9 @@ from trainhooks import storage
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
 from trainhooks.formats.manifest import Origin, Progress, Retention
 
+# Every manifest lists them, so there is a limit. Older ones are left alone, as a user's copies are.
+_ADOPTED = 1000
+
 
 def name_for(progress: Progress, *, epoch_end: bool) -> str:
     return f"epoch_{progress.epoch}" if epoch_end else f"iter_{progress.step}"
@@ -20,31 +23,52 @@ def folder_mark(directory: str) -> str:
     return xxhash.xxh3_64_hexdigest(directory.encode(errors="surrogateescape"))
 
 
-def is_made_by(record: Record, run: str | None) -> bool:
+def latest_origin(records: Sequence[Record]) -> Origin:
+    """The origin of the last checkpoint that the folder's run made. It is empty where that cannot be told."""
+    named = [record.manifest for record in records if _has_its_given_name(record)]
+    origins = [manifest.origin for manifest in named if manifest.origin.run is not None]
+    here = folder_mark(storage.parent(records[0].path)) if origins else None
+    if written_here := [origin for origin in origins if origin.folder == here]:
+        return written_here[-1]
+    # The folder has been moved, or checkpoints were copied into it. It is theirs only if no other run has a claim.
+    format_1 = {manifest.created_ns for manifest in named if manifest.version == 1}
+    if len({origin.run for origin in origins}) != 1 or (format_1 and format_1.isdisjoint(origins[-1].adopted)):
+        return Origin()
+    return origins[-1]
+
+
+def is_made_by(record: Record, run: Origin) -> bool:
     """A copy has another name than its manifest records, a save by hand has none, and another run's has another id."""
-    return _has_its_given_name(record) and record.manifest.origin.run in (run, None)
+    manifest = record.manifest
+    if manifest.version == 1:
+        return _has_its_given_name(record) and (run.run is None or manifest.created_ns in run.adopted)
+    return _has_its_given_name(record) and manifest.origin.run == run.run
 
 
 def made_by_the_run(records: Sequence[Record]) -> list[Record]:
-    run = latest_origin(records).run
+    run = latest_origin(records)
     return [record for record in records if is_made_by(record, run)]
 
 
-def latest_origin(records: Sequence[Record]) -> Origin:
-    """The origin of the last checkpoint that the folder's run made. It is empty if there is none."""
-    origins = [
-        record.manifest.origin for record in records if record.manifest.origin.run and _has_its_given_name(record)
+def adopted(records: Sequence[Record]) -> tuple[int, ...]:
+    """What the run's next manifest says of its format-1 checkpoints, which cannot say themselves whose they are."""
+    return tuple(item.manifest.created_ns for item in made_by_the_run(records) if item.manifest.version == 1)[
+        -_ADOPTED:
     ]
-    if not origins:
-        return Origin()
-    # Where runs are mixed, the folder belongs to the one that wrote in it. A folder that was moved has no such run.
-    here = folder_mark(storage.parent(records[0].path))
-    return ([origin for origin in origins if origin.folder == here] or origins)[-1]
+
+
+def without_other_runs(records: Sequence[Record]) -> list[Record]:
+    """Those that may be resumed, ranked or averaged. Another run's checkpoint only lies in the folder."""
+    run = latest_origin(records).run
+    if run is None and not made_by_the_run(records):
+        return list(records)
+    return [record for record in records if record.manifest.origin.run in (run, None)]
 
 
 def latest_rules(records: Sequence[Record]) -> Retention:
     """The retention rules that the folder's run had last. A save by hand records none."""
-    return next((record.manifest.retention for record in reversed(records) if record.manifest.reasons), Retention())
+    by_a_run = made_by_the_run(records) or [record for record in records if record.manifest.reasons]
+    return by_a_run[-1].manifest.retention if by_a_run else Retention()
 
 
 def _has_its_given_name(record: Record) -> bool:

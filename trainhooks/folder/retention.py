@@ -68,7 +68,7 @@ def _rules(rules: Retention, policy: Policy | None) -> Iterator[tuple[str, Polic
             partial(filter, lambda item: item.is_epoch_end and not item.progress.epoch % every),
         )
     if rules.keep_last is not None:
-        yield f"last {rules.keep_last}", partial(last, count=rules.keep_last)
+        yield f"last {rules.keep_last}", partial(_last_or_all, count=rules.keep_last)
     if policy is not None:
         yield "the retention policy", partial(_checked, policy)
     elif rules.policy is not None:
@@ -76,6 +76,11 @@ def _rules(rules: Retention, policy: Policy | None) -> Iterator[tuple[str, Polic
         yield f"{UNKNOWN_POLICY} {rules.policy}", list
     elif rules.keep_last is None:
         yield "no limit", partial(filter, lambda item: rules.periodic or set(item.reasons) - {BEST, PREEMPTION})
+
+
+def _last_or_all(checkpoints: Sequence[Checkpoint], count: int) -> Sequence[Checkpoint]:
+    """While the run is within its limit, even the earlier save of a step stays."""
+    return checkpoints if len(checkpoints) <= count else last(checkpoints, count)
 
 
 def _newest_finite(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -106,8 +111,8 @@ def _distinct(checkpoints: Iterable[Checkpoint], count: int) -> list[Checkpoint]
     for item in checkpoints:
         if len(found) == count:
             break
-        # The save at an epoch's last step and the one at its end hold the same step. Counters that no run set say
-        # nothing, so a save by hand is told apart by its time.
+        # The save at an epoch's last step and the one at that epoch's end get the same key. A save by hand, which
+        # has no reasons, may have any counters, so only a copy of it shares its key.
         epoch = item.progress.epoch - 1 if item.is_epoch_end else item.progress.epoch
         found.setdefault((item.progress.step, epoch) if item.reasons else item.created, item)
     return list(found.values())

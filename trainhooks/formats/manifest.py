@@ -91,6 +91,7 @@ class Origin:
     folder: str | None = None
     resumed_from: str | None = None
     parent: str | None = None
+    adopted: tuple[int, ...] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -217,7 +218,8 @@ def _manifest(record: Any) -> Manifest:
 
 def _origin(entry: Any) -> Origin:
     texts: dict[str, Any] = {key: _text(entry[key]) for key in ("run", "name", "folder", "resumed_from", "parent")}
-    return Origin(launch=_count(entry["launch"]), versions=_texts(entry["versions"]), **texts)
+    adopted = tuple(map(_count, _typed(entry["adopted"], list)))
+    return Origin(launch=_count(entry["launch"]), adopted=adopted, versions=_texts(entry["versions"]), **texts)
 
 
 def _file_entry(file: StoredFile) -> dict[str, Any]:

@@ -158,7 +158,9 @@ class HookContext:
         """In ``before_run``: set the retention rules, as ``CheckpointHook`` does with its arguments."""
         wishes = self._before_start("retain")
         if wishes.rules.periodic:
-            raise UsageError("A run takes one CheckpointHook. Give that one all the triggers.")
+            raise UsageError(
+                "A run takes one CheckpointHook, or one call of context.retain. Give that one all the rules."
+            )
         wishes.policy = arguments.optional_function(policy, "retention")
         wishes.rules = replace(
             wishes.rules,

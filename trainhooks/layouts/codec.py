@@ -32,7 +32,8 @@ class Codec(Protocol):
 
 def is_overridden(processor: object, method: str) -> bool:
     """Whether this method is the user's own code."""
-    return not str(getattr(getattr(processor, method), "__module__", "")).startswith("trainhooks.")
+    # Not the function's __module__, which functools.wraps copies from ours.
+    return not getattr(getattr(processor, method), "__globals__", {}).get("__name__", "").startswith("trainhooks.")
 
 
 def has_own_format(codec: Codec | None, role: str) -> bool:

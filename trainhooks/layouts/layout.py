@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, BinaryIO
 
 import torch
@@ -14,10 +15,10 @@ from trainhooks.errors import UsageError
 from trainhooks.folder import commit
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import plain, trainer_state
-from trainhooks.formats.manifest import RANK, Manifest, StoredFile, is_safe_suffix
-from trainhooks.formats.torch_writer import write as write_torch_file
+from trainhooks.formats.manifest import RANK, TRAINER_STATE, Manifest, StoredFile, is_safe_suffix
+from trainhooks.formats.torch_writer import write as write_torch
 from trainhooks.formats.trainer_state import RankState
-from trainhooks.layouts.codec import Codec, is_overridden, own_readers
+from trainhooks.layouts.codec import Codec, has_own_format, is_overridden, own_readers
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
 
@@ -63,12 +64,14 @@ class Layout(abc.ABC):
 
     def commit(self, snapshot: Snapshot, prefix: str) -> Record:
         """Write the checkpoint, atomically and durably. A collective, on any thread."""
+        snapshot = _under_its_name(snapshot, storage.basename(prefix))
+        run = snapshot.occasion.origin if snapshot.occasion.origin.name else None
         ranks, own_files = snapshot.ranks, self._rank_files(snapshot, storage.parent(prefix))
 
         def write(target: str) -> Manifest:
             # The leader's commit decides where the files go, once it has claimed their names.
             target = ranks.broadcast(target)
-            own = ranks.together(lambda: _write_own(snapshot, target, own_files))
+            own = ranks.together(lambda: self._write_own(snapshot, target, own_files))
             shared = ranks.together(lambda: self.write_shared(_with_sent_ranks(snapshot, own_files), target))
             written = ranks.gather(Written([*shared.files, *own], shared.finite))
             files = sorted((file for part in written for file in part.files), key=lambda file: file.suffix)
@@ -76,11 +79,10 @@ class Layout(abc.ABC):
 
         def take_part() -> Any:
             suffixes = [*self.suffixes(ranks), *own_files.values()]
-            return (
-                commit.commit(prefix, suffixes, write, snapshot.occasion.origin.run) if ranks.is_leader else write("")
-            )
+            return commit.commit(prefix, suffixes, write, run) if ranks.is_leader else write("")
 
         record: Record = ranks.broadcast(ranks.together(take_part))
+        snapshot.committed.append(record)
         return record
 
     @abc.abstractmethod
@@ -91,12 +93,24 @@ class Layout(abc.ABC):
     def write_shared(self, snapshot: Snapshot, prefix: str) -> Written:
         """Write this rank's part of the model and of the shared trainer state. A collective."""
 
+    @property
+    def _encodes_ranks(self) -> bool:
+        """Under a sharded layout, a processor's own format has to take parts of the trainer state anyway."""
+        return self.is_sharded and has_own_format(self.codec, TRAINER_STATE)
+
+    def _write_own(self, snapshot: Snapshot, prefix: str, own_files: Mapping[int, str]) -> list[StoredFile]:
+        if (suffix := own_files.get(rank := snapshot.ranks.rank)) is None:
+            return []
+        tree = trainer_state.encode_rank(snapshot.own)
+        save = partial(self.codec.save_trainer_state, tree) if self._encodes_ranks else partial(write_torch, value=tree)
+        return [write_file(snapshot, prefix, suffix, RANK, save, rank)]
+
     def _rank_files(self, snapshot: Snapshot, folder: str) -> dict[int, str]:
         """The ranks that write their own state, with the suffix of each one's file. The others send it."""
         ranks, cut_off = snapshot.ranks, snapshot.folders.cut_off(folder, snapshot.ranks)
         self.check_reach(folder, cut_off)
         # A processor that writes the trainer state itself expects all of it, and may be there to encrypt it.
-        if ranks.world_size == 1 or is_overridden(self.codec, "save_trainer_state"):
+        if ranks.world_size == 1 or (is_overridden(self.codec, "save_trainer_state") and not self._encodes_ranks):
             return {}
         is_large = self.is_sharded or _size(snapshot.own) > _MAX_SENT_BYTES // ranks.world_size
         writes = ranks.gather_all(is_large and not ranks.is_leader and ranks.rank not in cut_off)
@@ -112,6 +126,15 @@ def write_file(
     rank: int | None = None,
 ) -> StoredFile:
     return StoredFile(role, suffix, storage.write(prefix + suffix, produce, snapshot.cancelled), rank)
+
+
+def _under_its_name(snapshot: Snapshot, name: str) -> Snapshot:
+    """A processor may give a run's checkpoint another name. If it saves a second one, that is the user's own copy."""
+    origin = snapshot.occasion.origin
+    if origin.name in (None, name):
+        return snapshot
+    origin = replace(origin, name=None if snapshot.committed else name)
+    return replace(snapshot, occasion=replace(snapshot.occasion, origin=origin))
 
 
 def _size(own: RankState) -> int:
@@ -133,10 +156,3 @@ def _with_sent_ranks(snapshot: Snapshot, own_files: Mapping[int, str]) -> Snapsh
             own = replace(own, **plain.map_tensors(vars(own), lambda tensor: tensor.to("cpu", copy=True)))
         parts = ranks.gather(None if ranks.rank in own_files else own)
     return replace(snapshot, trainer=replace(snapshot.trainer, ranks=tuple(parts)))
-
-
-def _write_own(snapshot: Snapshot, prefix: str, own_files: Mapping[int, str]) -> list[StoredFile]:
-    if (suffix := own_files.get(rank := snapshot.ranks.rank)) is None:
-        return []
-    tree = trainer_state.encode_rank(snapshot.own)
-    return [write_file(snapshot, prefix, suffix, RANK, lambda file: write_torch_file(file, tree), rank)]

@@ -143,8 +143,11 @@ def trainer_state_suffix(record: Record) -> str:
 
 
 def _read(files: Files, codec: Codec | None, suffix: str, role: str, *, trusted: bool, mapped: bool) -> Any:
-    name, writer = files.record.path + suffix, files.record.manifest.readers.get(role)
-    codec = None if role == RANK else codec
+    name, readers = files.record.path + suffix, files.record.manifest.readers
+    if role == RANK:
+        # A rank's file is in the trainer state's own format if there is one, and in torch's otherwise.
+        role, codec = TRAINER_STATE, codec if TRAINER_STATE in readers else None
+    writer = readers.get(role)
     return codecs.read(files[suffix], name, role, codec, writer, trusted=trusted, mapped=mapped)
 
 

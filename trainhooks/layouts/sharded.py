@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import torch
 
 from trainhooks.compat.versions import with_version
+from trainhooks.errors import UsageError
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import plain, torch_writer, trainer_state
 from trainhooks.formats.manifest import COPY, MODEL, TRAINER_STATE, StoredFile
-from trainhooks.layouts.codec import has_own_format
+from trainhooks.layouts.codec import has_own_format, is_overridden
 from trainhooks.layouts.layout import Layout, Written, write_file
 from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
@@ -46,6 +47,14 @@ def is_sharded(record: Record) -> bool:
 
 class ShardedLayout(Layout):
     is_sharded = True
+
+    def check(self, weights: Mapping[str, Any]) -> None:
+        super().check(weights)
+        if is_overridden(self.codec, "save_model_state") != is_overridden(self.codec, "load_model_state"):
+            raise UsageError(
+                f"{type(self.codec).__name__} overrides only one of save_model_state and load_model_state, which its "
+                "shards would bypass. Override both, if only to call super(), to apply them to each rank's shards."
+            )
 
     def suffixes(self, ranks: Ranks) -> list[str]:
         names = [METADATA, TORCH_METADATA, *map(_part_name, range(ranks.world_size))]

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainhooks.folder.catalogue import Record
 from trainhooks.formats.manifest import Manifest, Origin, Retention, StoredFile
 from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.layouts.access import SharedFolders
@@ -45,6 +46,8 @@ class Snapshot:
     ranks: Ranks
     occasion: Occasion = field(default_factory=Occasion)
     folders: SharedFolders = field(default_factory=SharedFolders)
+    # What has been made of it. The record is not lost on its way out through a processor's public method.
+    committed: list[Record] = field(default_factory=list)
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def transformed(self, change: Callable[[Any], Any]) -> Snapshot:

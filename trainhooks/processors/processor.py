@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from torch.nn import Module
 
 from trainhooks import storage
-from trainhooks.errors import UsageError
+from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder import commit
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Checkpoint, is_checkpoint_name
 from trainhooks.folder.locate import locate_one
@@ -111,9 +111,16 @@ class CheckpointProcessor:
         """Remove the one checkpoint that ``path`` names: the files that its manifest lists, and no others."""
         if not self.should_save_on_rank(current_rank()):
             return
-        # An earlier attempt may have got as far as the manifest. Settling then removes the rest.
-        record = commit.settle(path.path) if isinstance(path, Checkpoint) else locate_one(path, folders=False)
-        if record is not None:
+        try:
+            record = locate_one(path, folders=False)
+        except MissingFileError:
+            if not isinstance(path, Checkpoint):
+                raise
+            # An earlier attempt got as far as the manifest, and settling removes the rest.
+            commit.settle(path.path)
+            return
+        # A save by hand may have taken the name since.
+        if not isinstance(path, Checkpoint) or path.created == record.checkpoint.created:
             commit.remove(record)
 
     def link(self, path: PathLike, directory: PathLike) -> None:

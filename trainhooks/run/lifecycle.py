@@ -23,7 +23,8 @@ from trainhooks.run.resume import origin_of_launch, start
 from trainhooks.run.safe_points import Point, SafePoints
 from trainhooks.run.stages import Stages
 from trainhooks.saving.publish import Publisher
-from trainhooks.saving.saver import Destination, Saver
+from trainhooks.saving.run_folder import RunFolder
+from trainhooks.saving.saver import Saver
 from trainhooks.saving.store import Store
 from trainhooks.saving.whole_weights import put_back_base
 from trainhooks.state.audit.audit import Audit
@@ -94,7 +95,8 @@ class Launch:
                     "This run has ended (%s). To train on, use a new folder and resume_from.", position.finished_by
                 )
             ranks.together(lambda: [stage(context) for stage in stages.after_load])
-            # The ranks meet in each pass that they resume, which they can do only if they have as many.
+            # To agree on a stop during a replay, the ranks meet in each pass over a loader that they resume. That
+            # would put them out of step if they had different numbers of such passes.
             most, negated_least = ranks.maximum([position.cursor.passes_to_resume, -position.cursor.passes_to_resume])
             if most == -negated_least:
                 position.cursor.while_replaying = self.points.reach_in_replay
@@ -117,8 +119,10 @@ class Launch:
             stage(self.context)
         if self.context.has_unsaved_work:
             self.pitfalls.check_optimizer_modes()
-        self.points.reach(Point.BLOCK_END)
-        self.points.wait()
+        # The second round serves what a hook asks for in the last save's after_save.
+        for _ in range(2):
+            self.points.reach(Point.BLOCK_END)
+            self.points.wait()
         if self.context.progress.step and not self._to.store.records:
             self.pitfalls.nothing_saved()
         self._to.publisher.complete(self._to.store.records, self._ranks)
@@ -133,7 +137,7 @@ class Launch:
             hook.before_run(self.context)
         self._wishes.has_started = True
 
-    def _open_folder(self, directory: str, stack: contextlib.ExitStack) -> Destination:
+    def _open_folder(self, directory: str, stack: contextlib.ExitStack) -> RunFolder:
         ranks, layout, folders = self._ranks, layout_of(self._processor), SharedFolders()
         store = Store(directory, ranks, stack)
         layout.check_reach(directory, cut_off := folders.cut_off(directory, ranks))
@@ -142,7 +146,7 @@ class Launch:
         rules = _with_earlier_rankings(self._wishes.rules, store, speaks=ranks.is_leader)
         publisher = Publisher(directory, self._processor, self._state, rules)
         ranks.on_leader(lambda: publisher.prepare(store.records))
-        return Destination(self._processor, store, publisher, folders, rules, self._wishes.policy)
+        return RunFolder(self._processor, store, publisher, folders, rules, self._wishes.policy)
 
     def _restore_best(self, ranking: Ranking) -> None:
         def load(checkpoint: Checkpoint) -> None:

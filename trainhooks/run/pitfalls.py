@@ -75,7 +75,7 @@ class Pitfalls:
             if drops and any(map(torch.backends.cudnn.is_acceptable, module.parameters())):
                 self._warn(
                     f"model.{prefix}dropout is drawn by cuDNN, whose random state cannot be saved, so a resume is not "
-                    "exact. Stack single layers with nn.Dropout between them, or set torch.backends.cudnn.enabled=False."
+                    "exact. Stack single layers with nn.Dropout between them, or turn torch.backends.cudnn off."
                 )
 
     def save_midway(self) -> None:

@@ -28,7 +28,7 @@ class LoopPosition:
         self._open_passes = 0
         self.finished_by: str | None = None
         self.unsaved = False
-        # Where the run's newest checkpoint is, once the launch has started from or made one.
+        # The progress of the run's newest checkpoint. No load may take the run back behind it.
         self.saved: Progress | None = None
         self.cursor = DataCursor(self._around_replay)
         self._epoch_random: dict[str, Any] | None = None

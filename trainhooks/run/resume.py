@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from trainhooks import storage
 from trainhooks.errors import UsageError
-from trainhooks.folder.ownership import folder_mark, latest_origin
+from trainhooks.folder.ownership import adopted, folder_mark, latest_origin
 from trainhooks.formats.manifest import Origin, Progress
 from trainhooks.hooks.requests import StartPolicy
 from trainhooks.processors.processor import note_base
 from trainhooks.ranks import Ranks
-from trainhooks.saving.saver import Destination
+from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.store import Store
 from trainhooks.state.parts.optimizers import plain_optimizer
 from trainhooks.state.restore import LoadReport
@@ -35,9 +35,7 @@ class Start:
     own: bool
 
 
-def start(
-    to: Destination, state: TrainingState, ranks: Ranks, policy: StartPolicy, stack: contextlib.ExitStack
-) -> Start:
+def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy, stack: contextlib.ExitStack) -> Start:
     processor, store, live = to.processor, to.store, live_state(state)
     own, source, skipped = store.is_used, policy.resume_from, processor.skip_saving_parameters
     if own and not policy.resume:
@@ -83,6 +81,7 @@ def origin_of_launch(store: Store, started: Start) -> Origin:
         folder=folder_mark(store.directory),
         resumed_from=storage.basename(loaded) if loaded and started.own else None,
         parent=without_secrets(loaded) if loaded and not started.own else before.parent,
+        adopted=adopted(store.records),
     )
 
 

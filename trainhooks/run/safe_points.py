@@ -8,14 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainhooks.errors import UsageError
-from trainhooks.folder.catalogue import Record
 from trainhooks.folder.retention import PREEMPTION
 from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.requests import FailRequest, SaveRequest, StopRequest, Wishes
 from trainhooks.ranks import Ranks, RanksError
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.stages import Stages
-from trainhooks.saving.saver import SaveOrder, Saver
+from trainhooks.saving.saver import Outcome, SaveOrder, Saver
 from trainhooks.state.audit.findings import Findings
 from trainhooks.state.training import numeric_metrics
 
@@ -105,17 +104,20 @@ class SafePoints:
     def wait(self) -> None:
         self._announce(self._settle())
 
-    def _settle(self, *, forgive: bool = False) -> Record | None:
+    def _settle(self, *, forgive: bool = False) -> Outcome | None:
         if self._saver.in_flight is None:
             return None
-        unsaved, self._position.unsaved = self._position.unsaved, True
-        if (saved := self._saver.settle(forgive=forgive)) is not None:
-            self._position.unsaved = unsaved
-        return saved
+        outcome = self._saver.settle(forgive=forgive)
+        self._position.unsaved |= outcome.saved is None
+        return outcome
 
-    def _announce(self, saved: Record | None) -> None:
-        if saved is not None and self._stages.after_save:
+    def _announce(self, outcome: Outcome | None) -> None:
+        if outcome is None:
+            return
+        if (saved := outcome.saved) is not None and self._stages.after_save:
             self._ranks.together(lambda: [stage(self._context, saved.checkpoint) for stage in self._stages.after_save])
+        if outcome.error is not None:
+            raise outcome.error
 
     def _serve(self) -> None:
         position, own = self._position, self._requests.copy()
@@ -132,14 +134,13 @@ class SafePoints:
         if failure:
             saves.append(SaveRequest("error", optimizers=True, tolerated=0))
         last_chance = [SaveRequest(PREEMPTION, optimizers=True, tolerated=0)] if interruption else []
-        earlier = None
+        earlier = self._settle(forgive=interruption is not None)
         try:
-            earlier = self._settle(forgive=interruption is not None)
             self._announce(earlier)
         except Exception:
-            # A hook's error over the earlier save must not cost the run this one. With the machine about to go, nor
-            # must the earlier save's own failure.
-            if earlier is not None or interruption:
+            # If the earlier save was written, the disk works, and an error after it must not cost the run this save.
+            # If it was not, this save is still worth a try when the machine is about to go.
+            if interruption or (earlier and earlier.saved):
                 self._save_before_raising([*saves, *last_chance])
             raise
         if saves or (interruption and position.unsaved):

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Sequence
 from functools import partial
 
 from trainhooks import storage
-from trainhooks.errors import DamageError, UsageError
+from trainhooks.errors import DamageError
 from trainhooks.folder import outputs
 from trainhooks.folder.catalogue import Record
-from trainhooks.folder.verify import verify
 from trainhooks.formats.manifest import MODEL, Retention
 from trainhooks.layouts.codec import is_overridden, own_readers
 from trainhooks.processors.output_files import files_in, scratch_folder
 from trainhooks.processors.processor import CheckpointProcessor
 from trainhooks.ranks import Ranks
 from trainhooks.saving.derived import checked_kernels, publish_derived
-from trainhooks.saving.store import tried_again_later
+from trainhooks.saving.tidying import LinkDamageError, tried_again_later
 from trainhooks.saving.whole_weights import whole_weights
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.tensors.names import unwrap
@@ -82,8 +82,6 @@ class Publisher:
         weights_name = self._weights_name if weights is None else outputs.weights_name(weights.suffix)
         with tried_again_later(f"Could not update {name}/"):
             outputs.publish(folder, record, self._extras, weights_name, place, record.manifest.readers.get(MODEL))
-        if weights is not None and folder in self._placed and is_overridden(self._processor, "link"):
-            _check_survived_link(record)
 
     def _link_weights(self, folder: str, record: Record, digest: storage.Digest, path: str) -> storage.Digest | None:
         self._placed.add(folder)
@@ -93,7 +91,14 @@ class Publisher:
         # The old weights may be a hardlink to a checkpoint, which an override that opens the file would overwrite.
         storage.remove(path)
         self._processor.link(record.checkpoint, folder)
-        return storage.digest_at(path) if storage.kind(path) == "file" else None
+        found = storage.digest_at(path) if storage.kind(path) == "file" else None
+        source = record.path + record.files(MODEL)[0].suffix
+        if found not in (None, digest) and storage.is_local(path) and os.path.samefile(path, source):
+            raise LinkDamageError(
+                f"The processor's link() has changed the checkpoint {record.path} itself. super().link() makes a "
+                "hardlink: remove that file before writing one of the same name."
+            )
+        return found
 
     def _write_whole(self, folder: str, record: Record, ranks: Ranks) -> None:
         if ranks.on_leader(lambda: outputs.has_weights(folder, record, self._weights_name)):
@@ -117,14 +122,3 @@ class Publisher:
                         "The weights in %s had changed. They were moved to %s, and are made anew.", folder, place
                     )
                     self.link(records)
-
-
-def _check_survived_link(record: Record) -> None:
-    """Older checkpoints are about to be pruned in favour of this one."""
-    try:
-        verify(record, record.files(MODEL))
-    except DamageError as error:
-        raise UsageError(
-            f"The processor's link() has changed the checkpoint itself. {error} super().link() makes a hardlink: "
-            "remove that file before writing one of the same name."
-        ) from error

@@ -15,23 +15,22 @@ from functools import partial
 
 from trainhooks import storage
 from trainhooks.errors import StorageError, UsageError
-from trainhooks.folder import retention
 from trainhooks.folder.catalogue import Checkpoint, Record
 from trainhooks.folder.commit import NameTakenError
-from trainhooks.folder.locate import locate_one
 from trainhooks.folder.ownership import name_for
-from trainhooks.formats.manifest import Origin, Retention
-from trainhooks.layouts.access import SharedFolders
+from trainhooks.formats.manifest import Origin
 from trainhooks.layouts.snapshot import Occasion, Snapshot
-from trainhooks.processors.processor import CheckpointProcessor, layout_of
+from trainhooks.processors.processor import layout_of
 from trainhooks.ranks import Ranks, RanksError
-from trainhooks.saving.publish import Publisher
+from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.staging import HostBuffers, NoRoomError
-from trainhooks.saving.store import Store, prune, settled
+from trainhooks.saving.tidying import settled
 from trainhooks.state.capture import capture
 from trainhooks.state.training import TrainingState, live_state
 
 log = logging.getLogger(__name__)
+
+_MAX_VARIANTS = 100
 
 
 @dataclass(frozen=True)
@@ -47,30 +46,8 @@ class SaveOrder:
 
 
 @dataclass(frozen=True)
-class Destination:
-    """Where a run's saves go, and under which rules."""
-
-    processor: CheckpointProcessor
-    store: Store
-    publisher: Publisher
-    folders: SharedFolders
-    rules: Retention
-    policy: retention.Policy | None
-
-    def tidy(self, records: list[Record], ranks: Ranks) -> list[Record]:
-        """Update the outputs, then prune, and return what is left. A collective."""
-
-        def on_leader() -> set[str]:
-            self.publisher.link(records)
-            return prune(retention.surplus(records, self.rules, self.policy), self.processor.remove_checkpoints)
-
-        removed = ranks.on_leader(on_leader)
-        return [record for record in records if record.path not in removed]
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    """The folder's records after a save. With an ``error``, the checkpoint may or may not be among them."""
+class Outcome:
+    """The folder's records after a save. It has both ``saved`` and an ``error`` if the tidying failed."""
 
     records: list[Record]
     saved: Record | None
@@ -84,7 +61,7 @@ class Saver:
     """
 
     def __init__(
-        self, state: TrainingState, to: Destination, origin: Origin, ranks: Ranks, writer_ranks: Ranks, background: bool
+        self, state: TrainingState, to: RunFolder, origin: Origin, ranks: Ranks, writer_ranks: Ranks, background: bool
     ) -> None:
         self._state, self._to, self._origin, self._ranks, self._writer_ranks = state, to, origin, ranks, writer_ranks
         self._layout = layout_of(to.processor)
@@ -95,7 +72,7 @@ class Saver:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="trainhooks-save")
         # The save that was started and is yet to be settled, as it will be listed.
         self.in_flight: Record | None = None
-        self._outcome: Future[_Outcome] = Future()
+        self._outcome: Future[Outcome] = Future()
         self._cancelled = threading.Event()
         self._tolerated = self._failures = 0
         # The prefixes of failed saves, under which the disk may differ from the records.
@@ -132,20 +109,18 @@ class Saver:
         self.in_flight = draft
         self.stall_seconds = time.monotonic() - self.started_at
 
-    def settle(self, *, forgive: bool = False) -> Record | None:
-        """Wait for the save in flight and return it, or raise its error. None if it failed, and was allowed to."""
+    def settle(self, *, forgive: bool = False) -> Outcome:
+        """Wait for the save in flight. The outcome has an error only if that has to end the run."""
         assert self.in_flight is not None
         self._outcome.exception()  # A Ctrl-C during this wait leaves the save in flight.
         name, self.in_flight, future, self._outcome = self.in_flight.name, None, self._outcome, Future()
         outcome = future.result()
         self._to.store.records = outcome.records
         self._failures = 0 if outcome.error is None else self._failures + 1
-        if outcome.error is None:
-            return outcome.saved
         if not isinstance(outcome.error, StorageError) or not (forgive or self._failures <= self._tolerated):
-            raise outcome.error
+            return outcome
         log.warning("%s was not saved (%d in a row). %s", name, self._failures, outcome.error)
-        return None
+        return replace(outcome, error=None)
 
     def close(self, *, cancel: bool) -> BaseException | None:
         """Wait, or ``cancel``, and free the buffers. Local. Returns an error that nobody has seen yet."""
@@ -174,7 +149,7 @@ class Saver:
             origin=self._origin,
             # Later than its predecessor, even if this machine's clock is behind.
             created_ns=max([time.time_ns(), *(item.manifest.created_ns + 1 for item in to.store.records[-1:])]),
-            replaced=to.store.saved_before_as(name, self._origin.run),
+            replaced=to.store.saved_before_as(name, self._origin),
         )
         return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer_ranks, folders=to.folders)
 
@@ -188,29 +163,31 @@ class Saver:
             self._buffers = None
             return None
 
-    def _write(self, snapshot: Snapshot, name: str) -> _Outcome:
-        records, began = self._to.store.records, time.perf_counter()
+    def _write(self, snapshot: Snapshot, name: str) -> Outcome:
+        saved, records, began = None, self._to.store.records, time.perf_counter()
         try:
             saved = self._commit(snapshot, name)
             records = self._to.store.with_added(saved)
             if self._writer_ranks.is_leader:
                 _report(saved.checkpoint, self._to.store.records[-1:], time.perf_counter() - began)
             records = self._settled(records)
-            return _Outcome(self._to.tidy(records, self._writer_ranks), saved)
+            return Outcome(self._to.tidy(records, self._writer_ranks), saved)
         except Exception as error:
             if self._tolerated and isinstance(error, StorageError):
                 # The run may go on. If the ranks have lost each other, its next collective says so.
                 with contextlib.suppress(RanksError):
                     records = self._settled(records)
-            return _Outcome(records, None, error)
+            return Outcome(records, saved, error)
 
     def _commit(self, snapshot: Snapshot, name: str) -> Record:
-        for prefix in self._to.store.prefixes_for(name):
+        # Where something that is not the run's has the name, a number is added.
+        for number in range(_MAX_VARIANTS):
+            prefix = storage.join(self._to.store.directory, f"{name}-{number}" if number else name)
             origin = replace(self._origin, name=storage.basename(prefix))
             named = replace(snapshot, occasion=replace(snapshot.occasion, origin=origin))
             try:
                 checkpoint = self._writer_ranks.together(partial(self._to.processor.save_checkpoints, named, prefix))
-                return self._writer_ranks.on_leader(partial(_record_of, checkpoint, prefix))
+                return _record_of(checkpoint, snapshot)
             except StorageError:
                 self._unsettled.append(prefix)
                 raise
@@ -227,12 +204,11 @@ class Saver:
         return records
 
 
-def _record_of(checkpoint: object, prefix: str) -> Record:
-    if not isinstance(checkpoint, Checkpoint):
-        raise UsageError("An override of save_checkpoints must return what super().save_checkpoints() returns.")
-    if storage.basename(checkpoint.path) != storage.basename(prefix):
-        log.warning("The processor saved %s under a name of its own, so the run will never prune it.", checkpoint.path)
-    return locate_one(checkpoint, folders=False)
+def _record_of(returned: object, snapshot: Snapshot) -> Record:
+    for record in snapshot.committed:
+        if isinstance(returned, Checkpoint) and returned.path == record.path:
+            return record
+    raise UsageError("An override of save_checkpoints must return what super().save_checkpoints() returns.")
 
 
 def _report(saved: Checkpoint, before: list[Record], seconds: float) -> None:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from trainhooks import storage
-from trainhooks.errors import DamageError, StorageError, TrainhooksError, UsageError
+from trainhooks.errors import DamageError, StorageError, UsageError
 from trainhooks.folder import commit, retention
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Catalogue, Checkpoint, Damaged, Record, age_order, scan
 from trainhooks.folder.locate import all_damaged, first_whole
-from trainhooks.folder.ownership import is_made_by
+from trainhooks.folder.ownership import is_made_by, without_other_runs
 from trainhooks.folder.verify import verify
-from trainhooks.formats.manifest import Manifest, Ranking
+from trainhooks.formats.manifest import Manifest, Origin, Ranking
 from trainhooks.layouts.sharded import is_sharded
 from trainhooks.ranks import Ranks
 
@@ -27,7 +26,6 @@ T = TypeVar("T")
 
 # What follows the name that a run chose, if that name was taken or is being saved again.
 _VARIANT = re.compile(rf"(-\d+)?({re.escape(SPARE_SUFFIX)})?")
-_MAX_VARIANTS = 100
 
 
 class Store:
@@ -99,18 +97,13 @@ class Store:
         in_order = not others or age_order(others[-1]) < age_order(record)
         return [*others, record] if in_order else sorted([*others, record], key=age_order)
 
-    def saved_before_as(self, name: str, run: str | None) -> list[Manifest]:
+    def saved_before_as(self, name: str, run: Origin) -> list[Manifest]:
         """The manifests of the checkpoints that a save under this name takes the place of, the newest first. Local."""
         return [
             record.manifest
             for record in reversed(self.records)
             if record.name.startswith(name) and _VARIANT.fullmatch(record.name, len(name)) and is_made_by(record, run)
         ]
-
-    def prefixes_for(self, name: str) -> Iterator[str]:
-        """Where a checkpoint may go: under its name, or with a number if files that are not ours have that. Local."""
-        numbered = (f"{name}-{number}" for number in range(1, _MAX_VARIANTS + 1))
-        return (storage.join(self.directory, item) for item in itertools.chain([name], numbered))
 
     def _verify(self, record: Record) -> None:
         ranks = self._ranks
@@ -134,34 +127,6 @@ class Store:
             log.warning("%s is damaged, and was set aside in %s. %s", storage.basename(prefix), place, problem)
 
 
-def settled(records: Sequence[Record], prefix: str) -> list[Record] | None:
-    """The records once a failed save at ``prefix`` is cleared away, or None if that fails too."""
-    with tried_again_later(f"Could not clear up after {storage.basename(prefix)}"):
-        found = commit.settle(prefix)
-        others = [item for item in records if item.path not in (prefix, prefix + SPARE_SUFFIX)]
-        return sorted([*others, found], key=age_order) if found else others
-    return None
-
-
-def prune(surplus: Sequence[Record], remove: Callable[[Checkpoint], None]) -> set[str]:
-    """Return the paths of those that were removed."""
-    removed = set()
-    for record in surplus:
-        with tried_again_later(f"Could not remove {record.name}"):
-            remove(record.checkpoint)
-            removed.add(record.path)
-    return removed
-
-
-@contextlib.contextmanager
-def tried_again_later(what: str) -> Iterator[None]:
-    """For tidying after a save, whose failure costs no checkpoint and so only warns."""
-    try:
-        yield
-    except (TrainhooksError, OSError) as error:
-        log.warning("%s, and will try again after the next save. %s", what, error)
-
-
 def _open(directory: str, stack: contextlib.ExitStack) -> tuple[list[Record], list[Damaged]]:
     if storage.kind(directory) == "file":
         raise UsageError(f"{directory} is a file, and a run needs a folder. To load it, pass it as resume_from.")
@@ -176,13 +141,17 @@ def _open(directory: str, stack: contextlib.ExitStack) -> tuple[list[Record], li
     if storage.names(directory) != catalogue.entries:
         catalogue = scan(directory)
     _check_bare_pairs(catalogue)
-    entries = set(catalogue.entries)
+    entries, records = set(catalogue.entries), without_other_runs(catalogue.records)
+    if others := sorted({item.name for item in catalogue.records} - {item.name for item in records}):
+        log.warning(
+            "%s: these come from another run, and are neither used nor pruned: %s.", directory, ", ".join(others)
+        )
     incomplete = [
         Damaged(record.path, f"{record.path} lacks one of its files.")
-        for record in catalogue.records
+        for record in records
         if any(record.name + file.suffix.partition("/")[0] not in entries for file in record.manifest.files)
     ]
-    return catalogue.records, [*catalogue.damaged, *incomplete]
+    return records, [*catalogue.damaged, *incomplete]
 
 
 def _check_bare_pairs(catalogue: Catalogue) -> None:

@@ -44,7 +44,7 @@ class TrainingState:
         live_state(self)
 
 
-# A state passes through the user's overrides of a processor's methods, and what we know of it must come out again.
+# A processor's public methods get only the TrainingState. This finds the inside's record that goes with it.
 _LIVE: weakref.WeakKeyDictionary[TrainingState, LiveState] = weakref.WeakKeyDictionary()
 
 

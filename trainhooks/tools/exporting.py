@@ -15,7 +15,7 @@ import torch
 from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import scan
-from trainhooks.folder.locate import all_damaged
+from trainhooks.folder.locate import locate
 from trainhooks.folder.outputs import holds_derived
 from trainhooks.folder.retention import last, ranked
 from trainhooks.formats import huggingface
@@ -181,20 +181,17 @@ def _paths(path: str, pick: str | None, count: int, metric: str | None, rule: st
         )
     if pick is None and count == 1:
         return [path]
-    catalogue = scan(path) if storage.kind(path) == "folder" else None
-    if catalogue and catalogue.damaged and not catalogue.records:
-        raise all_damaged(path, [item.problem for item in catalogue.damaged])
-    if not catalogue or not catalogue.records:
+    # For one newest checkpoint, the reader itself passes over those that are damaged.
+    is_newest = not best and count == 1
+    if is_newest and storage.kind(path) == "folder" and scan(path).records:
+        return [path]
+    if not (records := locate(path)[::-1] if storage.kind(path) == "folder" else []):
         raise UsageError(
             f"{argument('pick')} and {argument('average')} choose from a run folder, "
             f"and {path} is none. Check the path."
         )
-    if not best and count == 1:
-        return [path]
-    for item in catalogue.damaged:
-        log.warning("Passing over a damaged checkpoint: %s", item.problem)
-    checkpoints = [record.checkpoint for record in catalogue.records]
-    ranking = choose_ranking(catalogue.records, metric, rule, count) if best else None
+    checkpoints = [record.checkpoint for record in records]
+    ranking = choose_ranking(records, metric, rule, count) if best else None
     chosen = {item.path for item in (ranked(checkpoints, ranking) if ranking else last(checkpoints, count))}
     if len(chosen) < count:
         scored = f" with a score for {ranking.metric_key}" if ranking else ""

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from trainhooks import storage
 from trainhooks.errors import FormatError, MissingFileError, StorageError
 from trainhooks.folder.catalogue import Catalogue, Record, scan
-from trainhooks.folder.ownership import latest_rules
+from trainhooks.folder.ownership import latest_rules, without_other_runs
 from trainhooks.folder.retention import reasons_to_keep
 from trainhooks.formats.manifest import MANIFEST_SUFFIX, MODEL, RANK, TRAINER_STATE
 from trainhooks.tools.run_folder import outputs_in, subfolders
@@ -58,6 +58,7 @@ def rows_of(folder: str, catalogue: Catalogue) -> list[Row]:
     whole = [item for item in catalogue.records if not problems[item.path]]
     reasons = reasons_to_keep(whole, latest_rules(whole))
     outputs = outputs_in(folder)
+    resumed = next((item for item in without_other_runs(catalogue.records)[::-1] if not problems[item.path]), None)
     return [Row(storage.basename(item.path), item.path, problem=item.problem) for item in catalogue.damaged] + [
         Row(
             item.name,
@@ -71,7 +72,7 @@ def rows_of(folder: str, catalogue: Catalogue) -> list[Row]:
             outputs=[name for name, source in outputs.items() if source == item.name],
             skipped=item.manifest.skipped,
             finite=item.manifest.finite,
-            resume=bool(whole) and item is whole[-1],
+            resume=item is resumed,
             problem=problems[item.path],
         )
         for item in catalogue.records

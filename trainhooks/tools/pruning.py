@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, StorageError, UsageError
@@ -67,6 +67,7 @@ def prune(
     metric: str | None = None,
     rule: Literal["min", "max"] | None = None,
     retention: Policy | None = None,
+    processor: Any = None,
     yes: bool = False,
     progress: OnProgress = None,
 ) -> Pruning:
@@ -84,6 +85,7 @@ def prune(
         rule: Whether less or more of that metric is better. The default is the run's own rule.
         retention: A policy, as for `CheckpointHook`. A run stores only the name of its own, so all its checkpoints stay
             unless this or `keep_last` takes that policy's place.
+        processor: Your own processor, if its `remove_checkpoints` should do the removing.
         yes: Really remove them.
         progress: Called as `progress(label, done, total)` while the work goes on.
 
@@ -94,6 +96,8 @@ def prune(
     keep_last, keep_best = _count(keep_last, "keep_last"), _count(keep_best, "keep_best")
     keep_every_epochs = _count(keep_every_epochs, "keep_every_epochs", least=0)
     optional_function(retention, "retention")
+    if processor is not None and (isinstance(processor, type) or not hasattr(processor, "remove_checkpoints")):
+        raise UsageError(f"{argument('processor')} must be an instance of CheckpointProcessor, not {processor!r}.")
     check_choice(rule, "rule", ("min", "max"))
     yes, folder = flag(yes, argument("yes")), storage.resolve(directory)
     found = read_run(folder)
@@ -110,7 +114,10 @@ def prune(
             surplus = {row.name for row in rows if row.action == "remove"}
             advance = counter(progress, "Removing", len(surplus))
             for record in [item for item in catalogue.records if item.name in surplus]:
-                commit.remove(record)
+                if processor is None:
+                    commit.remove(record)
+                else:
+                    processor.remove_checkpoints(record.checkpoint)
                 advance(1)
     return Pruning(not yes, tuple(rows))
 
