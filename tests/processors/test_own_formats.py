@@ -99,3 +99,27 @@ def test_override_that_shards_would_bypass_is_refused_at_the_start(tmp_path):
 
     with pytest.raises(th.UsageError, match="Override both"), Job(tmp_path).open(processor=OneWay()):
         pass
+
+
+@each
+def test_inspect_reads_an_outputs_file(tmp_path, kind):
+    job = Job(tmp_path).train(1, processor=kind())
+    (file,) = tmp_path.glob("output/*model*")
+    assert {row.name for row in th.tools.inspect(file, processor=kind()).tensors} == set(job.weights)
+
+
+@pytest.mark.parametrize(("before", "after"), [(th.CheckpointProcessor, Npz), (th.ShardedProcessor, ScrambledShards)])
+def test_run_may_take_up_a_format_of_its_own_midway(tmp_path, before, after):
+    Job(tmp_path / "run").train(2, [StopAt(4)], processor=before())
+    job = Job(tmp_path / "run").train(2, processor=after())
+    assert_same(job.weights, Job(tmp_path / "straight").train(2).weights)
+
+
+@pytest.mark.parametrize("readable", [False, True])
+def test_writer_without_a_reader_is_told_at_its_first_save(tmp_path, readable, caplog):
+    class OneSided(th.CheckpointProcessor):
+        def save_model_state(self, state_dict, file):
+            (th.CheckpointProcessor if readable else Npz).save_model_state(self, state_dict, file)
+
+    Job(tmp_path).train(2, processor=OneSided())
+    assert caplog.text.count("until OneSided overrides load_model_state") == (not readable)

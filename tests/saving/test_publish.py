@@ -95,3 +95,27 @@ def test_own_link_that_damages_the_checkpoint_is_stopped_before_older_ones_go(tm
     with pytest.raises(th.UsageError, match=r"link\(\) has changed the checkpoint"):
         Job(tmp_path).train(2, [th.CheckpointHook(keep_last=1)], processor=InPlace())
     assert th.tools.verify(tmp_path / "epoch_1").ok
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_output_whose_checkpoint_was_deleted_is_not_lost_to_the_next_launch(tmp_path, processor, caplog):
+    train(tmp_path, processor)
+    best = {name: value.clone() for name, value in th.load_weights(tmp_path / "output_best").items()}
+    processor().remove_checkpoints(tmp_path / "epoch_1")
+    train(tmp_path, processor)
+    (kept,) = tmp_path.glob("set_aside/output_best-*/output_best/*")
+    assert "epoch_1, which is gone" in caplog.text
+    assert_same(dict(th.load_weights(kept)), best)
+    assert th.tools.diff(tmp_path / "output_best", tmp_path / "epoch_3").identical
+    caplog.clear()
+    train(tmp_path, processor)
+    assert not caplog.records
+
+
+def test_run_that_ends_without_weights_in_its_output_says_so(tmp_path, caplog):
+    class Misnaming(th.CheckpointProcessor):
+        def link(self, path, directory):
+            torch.save(dict(th.load_weights(path)), Path(directory, "model.pt"))
+
+    Job(tmp_path).train(2, processor=Misnaming())
+    assert "lacks the weights of epoch_2" in caplog.text and "as pytorch_model.bin" in caplog.text

@@ -169,3 +169,12 @@ def test_our_own_folders_are_verified_and_pruned_without_torch(run):
     )
     done = subprocess.run([sys.executable, "-c", script, run], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_results_cannot_be_mistaken_in_an_if(tmp_path):
+    Job(tmp_path).train(1)
+    assert th.tools.verify(tmp_path)
+    with pytest.raises(TypeError, match=r"\.identical"):
+        bool(th.tools.diff(tmp_path, tmp_path))
+    flip_bit(tmp_path / "epoch_1.pth", 200)
+    assert not th.tools.verify(tmp_path)

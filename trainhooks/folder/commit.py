@@ -33,6 +33,7 @@ from trainhooks.storage.local import is_symlink
 log = logging.getLogger(__name__)
 
 DAMAGED_FOLDER = "damaged"
+SET_ASIDE_FOLDER = "set_aside"
 
 
 class NameTakenError(UsageError):
@@ -84,10 +85,10 @@ def set_aside(prefix: str, record: Record | None) -> str:
     return place
 
 
-def copy_aside(prefix: str, suffixes: Sequence[str]) -> str:
-    """Link those of the files that exist into a new folder under ``damaged/``, durably, and return that folder."""
+def copy_aside(prefix: str, suffixes: Sequence[str], under: str = DAMAGED_FOLDER) -> str:
+    """Link those of the files that exist into a new folder below ``under``, durably, and return that folder."""
     directory, name = storage.parent(prefix), storage.basename(prefix)
-    target = storage.join(directory, DAMAGED_FOLDER, f"{name}-{time.time_ns()}", name)
+    target = storage.join(directory, under, f"{name}-{time.time_ns()}", name)
     present = [suffix for suffix in suffixes if storage.kind(prefix + suffix) == "file"]
     for folder in _folders(target, present):
         storage.make_folder(folder)
@@ -114,9 +115,9 @@ def recover(directory: str) -> list[str]:
             with contextlib.suppress(DamageError), _if_possible(f"give {name}{SPARE_SUFFIX} its name"):
                 _settle_claim(storage.join(directory, name))
                 _finish_replacing(storage.join(directory, name))
-    if DAMAGED_FOLDER in entries:
-        with _if_possible(f"clear the temporary files in {DAMAGED_FOLDER}/"):
-            _clear_temporaries_below(storage.join(directory, DAMAGED_FOLDER), depth=2)
+    for name in {DAMAGED_FOLDER, SET_ASIDE_FOLDER}.intersection(entries):
+        with _if_possible(f"clear the temporary files in {name}/"):
+            _clear_temporaries_below(storage.join(directory, name), depth=2)
     return cleared
 
 

@@ -222,6 +222,11 @@ def output_source(folder: str) -> str | None:
     return _read(folder).checkpoint
 
 
+def holds_weights(folder: str) -> bool:
+    """Whether the folder has weights that its record vouches for."""
+    return bool(_present(folder, _read(folder).digests))
+
+
 def holds_derived(folder: str) -> bool:
     """Whether the folder's weights were made from its checkpoint's, and so are not the model's state dict."""
     return bool(_read(folder).derived)
@@ -253,10 +258,10 @@ def verify_output(folder: str) -> OutputWeights | None:
     return OutputWeights(held.main_weights, held.reader)
 
 
-def set_weights_aside(folder: str) -> str:
-    """Move an output's weights under ``damaged/``, so that the next ``publish`` puts new ones there. Returns where."""
+def set_weights_aside(folder: str, under: str) -> str:
+    """Move an output's weights away, so that the next ``publish`` puts new ones there. Returns where they went."""
     suffixes = [f"/{name}" for name in sorted(_present(folder, _read(folder).digests)) if _stays_inside(folder, name)]
-    place = copy_aside(folder, suffixes)
+    place = copy_aside(folder, suffixes, under)
     for suffix in suffixes:
         storage.remove(folder + suffix)
     return place

@@ -94,16 +94,18 @@ def _at_place(checkpoints: Sequence[Checkpoint], ranking: Ranking, place: int) -
 def _checked(policy: Policy, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """A policy that returns the wrong thing must not be taken for one that keeps nothing."""
     result = policy(list(checkpoints))
-    kept = list(result) if isinstance(result, Iterable) and not isinstance(result, str) else [result]
     paths = {item.path for item in checkpoints}
-    if not isinstance(result, Iterable) or not all(
-        isinstance(item, Checkpoint) and item.path in paths for item in kept
-    ):
-        raise UsageError(
-            f"The retention policy must return a list of the checkpoints that it was given, and returned {kept[:3]!r}. "
-            "Nothing was removed."
-        )
-    return kept
+    if not isinstance(result, Iterable) or isinstance(result, str):
+        problem = "one checkpoint that is in no list" if isinstance(result, Checkpoint) else repr(result)
+    else:
+        kept = list(result)
+        if not (wrong := [item for item in kept if not (isinstance(item, Checkpoint) and item.path in paths)]):
+            return kept
+        problem = f"a list with {wrong[0]!r}"
+    raise UsageError(
+        f"The retention policy must return a list of the checkpoints that it was given, and returned {problem}. "
+        "Nothing was removed."
+    )
 
 
 def _distinct(checkpoints: Iterable[Checkpoint], count: int) -> list[Checkpoint]:

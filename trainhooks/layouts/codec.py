@@ -41,6 +41,15 @@ def has_own_format(codec: Codec | None, role: str) -> bool:
     return codec is not None and all(is_overridden(codec, f"{verb}_{_METHODS[role]}") for verb in ("save", "load"))
 
 
+def written_only(codec: Codec) -> dict[str, str]:
+    """Each role whose files the user's code writes and ours must read, with the end of its methods' names."""
+    return {
+        role: name
+        for role, name in _METHODS.items()
+        if is_overridden(codec, f"save_{name}") and not is_overridden(codec, f"load_{name}")
+    }
+
+
 def own_readers(codec: Codec) -> dict[str, str]:
     """For a manifest: each role that has a format of its own, with the class that reads it."""
     name = f"{type(codec).__module__}.{type(codec).__qualname__}"

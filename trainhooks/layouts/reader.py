@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from trainhooks.errors import DamageError
+from trainhooks import storage
+from trainhooks.errors import DamageError, FormatError, StorageError
 from trainhooks.folder.catalogue import Record
-from trainhooks.formats import plain, trainer_state
+from trainhooks.formats import detect, plain, trainer_state
 from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import COPY, MODEL, RANK, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import StoredState
@@ -148,7 +149,29 @@ def _read(files: Files, codec: Codec | None, suffix: str, role: str, *, trusted:
         # A rank's file is in the trainer state's own format if there is one, and in torch's otherwise.
         role, codec = TRAINER_STATE, codec if TRAINER_STATE in readers else None
     writer = readers.get(role)
+    if codec is not None and writer is None and _is_from_before(files.record, codec, role, suffix):
+        codec = None
     return codecs.read(files[suffix], name, role, codec, writer, trusted=trusted, mapped=mapped)
+
+
+def _is_from_before(record: Record, codec: Codec, role: str, suffix: str) -> bool:
+    """Whether a file that records no format of its own was written before the user's processor came into use."""
+    own_suffix = codec.model_suffix if role == MODEL else codec.trainer_state_suffix
+    is_other = is_sharded(record) or suffix != own_suffix
+    return record.manifest.version > 1 and codecs.has_own_format(codec, role) and is_other
+
+
+def warn_if_unreadable(record: Record, codec: Codec) -> None:
+    """Say at the save, and not at the resume, that a processor writes a format for which it has no reader."""
+    for role, method in codecs.written_only(codec).items():
+        path = record.path + (record.files(MODEL)[0].suffix if role == MODEL else trainer_state_suffix(record))
+        with contextlib.suppress(StorageError), storage.open_file(path) as file:
+            try:
+                detect.read_file(file, path, foreign=False)
+            except FormatError as error:
+                log.warning(
+                    "This run cannot be resumed until %s overrides load_%s too. %s", type(codec).__name__, method, error
+                )
 
 
 class Shards:

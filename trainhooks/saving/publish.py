@@ -10,7 +10,8 @@ from functools import partial
 from trainhooks import storage
 from trainhooks.errors import DamageError
 from trainhooks.folder import outputs
-from trainhooks.folder.catalogue import Record
+from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
+from trainhooks.folder.commit import DAMAGED_FOLDER, SET_ASIDE_FOLDER
 from trainhooks.formats.manifest import MODEL, Retention
 from trainhooks.layouts.codec import is_overridden, own_readers
 from trainhooks.processors.output_files import files_in, scratch_folder
@@ -36,6 +37,8 @@ class Publisher:
         self._kernels: dict[str, Kernel] = {}
         # The outputs whose weights this launch has put there, and so need not check.
         self._placed: set[str] = set()
+        # The outputs whose checkpoint was gone at the start, so that theirs may be the only copy of those weights.
+        self._orphaned: set[str] = set()
 
     def prepare(self, records: Sequence[Record]) -> None:
         """Collect the files that go with the weights, and refuse a folder in which they would replace the user's."""
@@ -44,6 +47,7 @@ class Publisher:
             self._extras = files_in(scratch)
         self._kernels = checked_kernels(self._processor.output_kernels(unwrap(self._state.model)), self._extras)
         files = [*self._extras, *(self._kernels or [self._weights_name])]
+        known = {record.name.removesuffix(SPARE_SUFFIX) for record in records}
         for name in outputs.output_names(self._rules):
             folder = storage.join(self._directory, name)
             outputs.clear_temporaries(folder)
@@ -51,15 +55,14 @@ class Publisher:
                 folder, files, [item for item in records if name in outputs.output_names(item.manifest.retention)]
             )
             outputs.refuse_foreign_files(folder, files)
+            if (source := outputs.output_source(folder)) and source.removesuffix(SPARE_SUFFIX) not in known:
+                self._orphaned.add(folder)
 
     def link(self, records: Sequence[Record]) -> None:
         """Point each output at its checkpoint."""
         for name, record in outputs.output_sources(records, self._rules).items():
-            if self._kernels:
-                with tried_again_later(f"Could not update {name}/"):
-                    self._derive(storage.join(self._directory, name), record)
-            else:
-                self._link(name, record)
+            with tried_again_later(f"Could not update {name}/"):
+                (self._derive if self._kernels else self._link)(storage.join(self._directory, name), record)
 
     def complete(self, records: Sequence[Record], ranks: Ranks) -> None:
         """At the run's end, leave whole and undamaged weights in every output."""
@@ -71,17 +74,39 @@ class Publisher:
                 ranks.on_leader(partial(self._derive, folder, record))
             elif outputs.linkable_weights(record) is None:
                 self._write_whole(folder, record, ranks)
+            else:
+                ranks.on_leader(partial(self._warn_if_behind, folder, record))
+
+    def _warn_if_behind(self, folder: str, record: Record) -> None:
+        """No save follows that would try again."""
+        weights = outputs.weights_name(record.files(MODEL)[0].suffix)
+        with tried_again_later(f"Could not check {folder}"):
+            if not outputs.has_weights(folder, record, weights):
+                own_link = is_overridden(self._processor, "link")
+                cause = f"The processor's link() must leave them there as {weights}." if own_link else "Run it again."
+                log.warning("The run has ended, and %s lacks the weights of %s. %s", folder, record.name, cause)
+
+    def _keep_orphan(self, folder: str) -> None:
+        if folder in self._orphaned and outputs.holds_weights(folder):
+            log.warning(
+                "The weights in %s came from %s, which is gone. They were moved to %s, to make way for others.",
+                folder,
+                outputs.output_source(folder),
+                outputs.set_weights_aside(folder, SET_ASIDE_FOLDER),
+            )
+        self._orphaned.discard(folder)
 
     def _derive(self, folder: str, record: Record) -> None:
+        self._keep_orphan(folder)
         publish_derived(folder, record, self._extras, self._kernels, self._processor)
 
-    def _link(self, name: str, record: Record) -> None:
+    def _link(self, folder: str, record: Record) -> None:
         """A checkpoint that is partial or sharded gives its output no weights until ``complete``."""
-        folder, weights = storage.join(self._directory, name), outputs.linkable_weights(record)
+        self._keep_orphan(folder)
+        weights = outputs.linkable_weights(record)
         place = None if weights is None else partial(self._link_weights, folder, record, weights.digest)
         weights_name = self._weights_name if weights is None else outputs.weights_name(weights.suffix)
-        with tried_again_later(f"Could not update {name}/"):
-            outputs.publish(folder, record, self._extras, weights_name, place, record.manifest.readers.get(MODEL))
+        outputs.publish(folder, record, self._extras, weights_name, place, record.manifest.readers.get(MODEL))
 
     def _link_weights(self, folder: str, record: Record, digest: storage.Digest, path: str) -> storage.Digest | None:
         self._placed.add(folder)
@@ -103,6 +128,7 @@ class Publisher:
     def _write_whole(self, folder: str, record: Record, ranks: Ranks) -> None:
         if ranks.on_leader(lambda: outputs.has_weights(folder, record, self._weights_name)):
             return
+        ranks.on_leader(partial(self._keep_orphan, folder))
         weights = whole_weights(self._processor, record, live_state(self._state), ranks)
         place = partial(storage.write, produce=partial(self._processor.save_model_state, weights))
         reader = own_readers(self._processor).get(MODEL)
@@ -117,7 +143,7 @@ class Publisher:
                     outputs.verify_output(folder)
                 except DamageError:
                     # The user may have changed the file on purpose, so it is kept.
-                    place = outputs.set_weights_aside(folder)
+                    place = outputs.set_weights_aside(folder, DAMAGED_FOLDER)
                     log.warning(
                         "The weights in %s had changed. They were moved to %s, and are made anew.", folder, place
                     )

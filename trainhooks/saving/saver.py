@@ -19,6 +19,7 @@ from trainhooks.folder.catalogue import Checkpoint, Record
 from trainhooks.folder.commit import NameTakenError
 from trainhooks.folder.ownership import name_for
 from trainhooks.formats.manifest import Origin
+from trainhooks.layouts.reader import warn_if_unreadable
 from trainhooks.layouts.snapshot import Occasion, Snapshot
 from trainhooks.processors.processor import layout_of
 from trainhooks.ranks import Ranks, RanksError
@@ -75,6 +76,7 @@ class Saver:
         self._outcome: Future[Outcome] = Future()
         self._cancelled = threading.Event()
         self._tolerated = self._failures = 0
+        self._has_saved = False
         # The prefixes of failed saves, under which the disk may differ from the records.
         self._unsettled: list[str] = []
         # When the latest save began, on the monotonic clock, and how long it held up the training thread.
@@ -170,6 +172,9 @@ class Saver:
             records = self._to.store.with_added(saved)
             if self._writer_ranks.is_leader:
                 _report(saved.checkpoint, self._to.store.records[-1:], time.perf_counter() - began)
+                if not self._has_saved:
+                    warn_if_unreadable(saved, self._to.processor)
+            self._has_saved = True
             records = self._settled(records)
             return Outcome(self._to.tidy(records, self._writer_ranks), saved)
         except Exception as error:

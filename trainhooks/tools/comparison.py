@@ -74,6 +74,10 @@ class Comparison:
         """Whether nothing differs: in any bit, or by more than the tolerance if one was given."""
         return not self.differences
 
+    def __bool__(self) -> bool:
+        """`if diff(a, b):` can be read either way, so it is refused."""
+        raise TypeError("A Comparison is neither true nor false. Use its .identical or its .differences.")
+
 
 def diff(
     a: str | os.PathLike[str],

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from trainhooks import storage
+from trainhooks.errors import FormatError
 from trainhooks.folder.locate import locate_with_outputs
 from trainhooks.formats import detect, mindspore, plain, torch_file, trainer_state
 from trainhooks.layouts.loose import CopiedPair
@@ -56,7 +57,9 @@ def summarise(source: Source, *, trusted: bool) -> Summary:
     if storage.kind(folder) == "folder" and _DCP_METADATA in storage.names(folder):
         trainer = _dcp_outline(folder, trusted)
     elif trainer is None and storage.kind(source.path) == "file":
-        with storage.open_file(source.path) as file:
+        # A file that only the user's processor can read holds weights and nothing else.
+        own_format = [FormatError] if source.codec else []
+        with storage.open_file(source.path) as file, contextlib.suppress(*own_format):
             found = detect.identify(file, source.path)
             if found in ("torch", "legacy torch"):
                 trainer = torch_file.read(file, source.path, trusted=trusted, checked=True)

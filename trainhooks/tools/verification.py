@@ -60,6 +60,10 @@ class Verification:
         """Whether nothing is damaged or unreadable. A file without checksums counts as ok."""
         return all(check.status in ("ok", "unchecked") for check in self.checks)
 
+    def __bool__(self) -> bool:
+        """The same as `ok`, so that `if verify(path):` does not pass on damage."""
+        return self.ok
+
 
 @dataclass(frozen=True)
 class _Task:
