@@ -51,6 +51,8 @@ class LoopPosition:
         self.put_back = None
 
     def begin_epoch(self) -> None:
+        if self.at_epoch_end and (audit := self._live.run.audit):
+            audit.check_epoch_end()
         self.in_epoch, self.at_epoch_end = True, False
 
     def note_epoch_random(self) -> None:
@@ -105,6 +107,9 @@ class LoopPosition:
 
     @contextlib.contextmanager
     def within_pass(self) -> Iterator[None]:
+        if self._before_first_step and (audit := self._live.run.audit):
+            # A resumed pass may have no batch left.
+            audit.note_setup()
         self._open_passes += 1
         try:
             yield

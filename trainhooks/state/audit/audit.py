@@ -9,6 +9,7 @@ from typing import Any
 
 from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.state.audit import record as records
+from trainhooks.state.audit import tails
 from trainhooks.state.audit.applying import Applier
 from trainhooks.state.audit.changes import Change, changes, outline
 from trainhooks.state.audit.coverage import Coverage
@@ -40,7 +41,7 @@ class Work(enum.Enum):
 
 class Audit:
     def __init__(self, live: LiveState, findings: Findings) -> None:
-        self._live, self._findings, self._selector = live, findings, Selector()
+        self._live, self.findings, self._selector = live, findings, Selector()
         # The objects as the block was entered, which is how the next launch will find them.
         self._start: Node | None = None
         self._known: set[Path] = set()
@@ -55,6 +56,7 @@ class Audit:
         self._may_put_back = False
         self._unplaced: set[Path] = set()
         self._notable: set[Path] = set()
+        self._last_stored: dict[Path, Node] = {}
 
     def look(self, weights: Mapping[str, Any], shared: StoredState, own: RankState) -> dict[str, Any]:
         """What is to be stored beside these state dicts. The first look only notes how everything begins."""
@@ -66,12 +68,17 @@ class Audit:
         if self._has_stepped and self._resumed is not None:
             self._check_resumed(self._resumed, survey, found)
             self._resumed = None
-        selection = self._selector.select(found, survey, coverage, has_stepped=self._has_stepped)
+        reset = tails.about_to_be_reset(found, survey)
+        kept = [change for change in found if change not in reset]
+        selection = self._selector.select(kept, survey, coverage, has_stepped=self._has_stepped)
         selection.rebuilt |= dict.fromkeys(self._set_up, CODE)
         # A key that was added and removed again needs no entry.
         self._known = {path for path in self._known if path[0] not in survey.root.children}
         self._known.update(change.path for change in found)
         self._tell(selection, survey)
+        self._last_stored = {
+            path: outline(node) for path, _, _ in selection.stored if (node := find(survey.root, path))
+        }
         waiting = self._resumed.stored if self._resumed is not None else ()
         stored = [*selection.stored, *(entry for entry in waiting if entry[0] in self._unplaced)]
         return vars(
@@ -100,6 +107,19 @@ class Audit:
                 self._known.add(change.path)
         self._selector.note_earlier([change.path for change in found])
 
+    def check_epoch_end(self) -> None:
+        """Before the next epoch: has code after ``epoch_end`` reset something that the save there has stored?"""
+        stored, self._last_stored = self._last_stored, {}
+        now = self._survey().root if stored else None
+        for path, saved in stored.items():
+            start, node = self._start and find(self._start, path), now and find(now, path)
+            if start and node and node.mark is not None and node.mark == start.mark != saved.mark:
+                self.findings.add(
+                    "reset after epoch_end",
+                    f"{describe(path)} is reset after run.epoch_end(). A resume from an epoch's end would skip that "
+                    "code: call run.epoch_end() last.",
+                )
+
     def note_epoch(self) -> None:
         self._epoch_generators = [(path, generator_form(value)) for path, value in self._generators.items()]
 
@@ -108,7 +128,7 @@ class Audit:
         if work is Work.BATCH and not self._has_had_batch:
             self.note_setup()
             self._has_had_batch = True
-        self._may_put_back = False
+        self._may_put_back, self._last_stored = False, {}
         self._has_stepped |= work is Work.STEP
 
     def put_back(self) -> None:
@@ -152,7 +172,7 @@ class Audit:
         self._selector.note_earlier(paths)
         for path, kind in record.lost:
             message = f"The checkpoint lacks {describe(path)}, a {kind} that the job had changed. {_REMEDY}"
-            self._findings.add(describe(path), message)
+            self.findings.add(describe(path), message)
         placed = len(paths) - len(self._unplaced)
         return [f"{placed} attribute{'s' * (placed != 1)} found by the audit"] if placed else []
 
@@ -175,32 +195,32 @@ class Audit:
             is_remade = not self._within_epoch and find(survey.root, path) is not None
             if path[0] in survey.root.children and not is_remade:
                 message = f"The checkpoint holds {describe(path)}, which these objects have no place for."
-                self._findings.add(describe(path), f"{message} Build them as the saved job did, to resume exactly.")
+                self.findings.add(describe(path), f"{message} Build them as the saved job did, to resume exactly.")
         changed = {change.path for change in found}
         for path, cache in record.rebuilt:
             node = find(survey.root, path)
             if node is not None and node.kind is Kind.TENSOR and type(cache) is tuple and len(cache) == 2:
                 if list(node.value.shape) == cache[0] and str(node.mark) != cache[1]:
                     message = f"{describe(path)} was left out of the checkpoint as a cache, but has come out different."
-                    self._findings.add(describe(path), f"{message} Register it as a buffer, to resume exactly.")
+                    self.findings.add(describe(path), f"{message} Register it as a buffer, to resume exactly.")
             elif (
                 cache == CODE
                 and path[0] in survey.root.children
                 and not (path in changed or self._selector.has_seen(path))
             ):
                 message = f"The saved job had replaced {describe(path)}, and this launch has not done so again."
-                self._findings.add(describe(path), f"{message} {_REMEDY}")
+                self.findings.add(describe(path), f"{message} {_REMEDY}")
 
     def _tell(self, selection: Selection, survey: Survey) -> None:
         for path, kind in selection.lost.items():
-            self._findings.add(
+            self.findings.add(
                 describe(path),
                 f"{describe(path)} has changed since the run began and is in no state dict, and a {kind} cannot be "
                 f"stored, so a resume may differ. {_REMEDY}",
             )
         if survey.unfinished is not None:
             message = f"The audit stopped at {describe(survey.unfinished[:6])}, which is too large or deep to walk."
-            self._findings.add("unfinished", f"{message} List the attribute that leads there in `{IGNORE}`.")
+            self.findings.add("unfinished", f"{message} List the attribute that leads there in `{IGNORE}`.")
         for path, form, _ in selection.stored:
             if path not in self._notable and (size := size_of(form)) > _NOTABLE_BYTES:
                 self._notable.add(path)

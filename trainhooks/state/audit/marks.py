@@ -37,7 +37,8 @@ def of_tensor(tensor: torch.Tensor) -> Hashable:
             sample = tensor.detach().view(-1)[:: tensor.numel() // _SAMPLE | 1]
             return tensor.shape, local_fingerprint(sample), frozen or tensor.is_inference() or write_count(tensor)
     try:
-        return local_fingerprint(tensor)
+        # A move to an accelerator is a change too: a flag that says it was made would be restored.
+        return local_fingerprint(tensor), tensor.is_cpu
     except Exception:  # A subclass may refuse any operation.
         return id(tensor)
 

@@ -34,6 +34,8 @@ _LOADERS = frozenset({"load_state_dict", "set_extra_state", "_load_from_state_di
 _CLOCK_NAME = re.compile(r"time|clock|start|since|stamp|^_*t\d?$|^_*tic|_at$")
 # What is built with these depends on the data, the weights or chance, and would come out differently next time.
 _UNREPEATABLE = re.compile(r"rand|normal|uniform|bernoulli|multinomial|orthogonal|clone|detach|copy|mean|^data$")
+# What a call of these brings about is gone with the process, and nothing that the audit reaches shows it.
+_PER_PROCESS = re.compile(r"register_\w*hook|compile|open")
 
 
 @dataclass
@@ -181,6 +183,8 @@ class Selector:
         if change.name in ("training", "requires_grad") or change.now is None:
             return False
         value = change.now.value
+        if type(value) is bool and any(map(_PER_PROCESS.fullmatch, _usage(change).writers_use)):
+            return True
         if self._first[change.path] in made_in and (
             type(value) is bool or (type(value) is int and value == os.getpid())
         ):

@@ -93,6 +93,9 @@ class Survey:
                 if coverage.has_copy(label, node.value, node.mark):
                     node.kind = Kind.SAVED
 
+    def home_of(self, value: object) -> Path | None:
+        return self._homes.get(id(value))
+
     def step_for(self, key: Any) -> Step:
         """How a path names a dict's key or a set's member."""
         if type(key) is int and key in self._homes:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 _READS = ("LOAD_ATTR", "LOAD_METHOD")
-_JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,12 @@ def usage_of(kind: type, name: str) -> Usage:
     return Usage(frozenset(writers), frozenset(readers), frozenset(used))
 
 
+@lru_cache(maxsize=4096)
+def names_in(kind: type, method: str) -> frozenset[str]:
+    """Every global and attribute that the method mentions, in this class or a base."""
+    return frozenset(name for found, code in _methods(kind) if found == method for name in code.co_names)
+
+
 def _methods(kind: type) -> Iterator[tuple[str, types.CodeType]]:
     for base in kind.__mro__:
         for name, member in vars(base).items():
@@ -60,7 +66,7 @@ def _scan(code: types.CodeType, name: str) -> tuple[bool, bool]:
     written_until = -1.0
     instructions = list(dis.get_instructions(code))
     for index, instruction in enumerate(instructions):
-        if instruction.opcode in _JUMPS:
+        if instruction.opcode in JUMPS:
             targets.append(instruction.argval)
         if type(instruction.argval) is not str or instruction.argval != name:
             continue
