@@ -87,6 +87,9 @@ def members(part: object) -> Iterator[tuple[str, Any]]:
 def attributes(thing: object) -> Mapping[str, Any]:
     # Not getattr: wrappers forward it, and a property may do work.
     found: Mapping[str, Any] = getattr(thing, "__dict__", {})
+    if isinstance(thing, type):
+        # Python keeps notes of its own there, as when an instance is first copied.
+        return {name: value for name, value in found.items() if not name.startswith("__")}
     return found
 
 

@@ -54,11 +54,11 @@ def to_stored(reading: Reading, *, in_place: bool) -> dict[str, Any]:
 def write(holder: object, name: str, stored: Mapping[str, Any]) -> None:
     live, value = pipeline.attributes(holder).get(name), copy.deepcopy(stored["value"])
     if stored["fingerprint"] == "generator":
-        vars(holder)[name] = carried.unpack_generator(value, live)
+        _set(holder, name, carried.unpack_generator(value, live))
     elif name in vars(holder) and read(holder, name, live).fingerprint == stored["fingerprint"]:
         return
     elif not (stored["in_place"] and type(live) is type(value) and _refill(live, value)):
-        vars(holder)[name] = value
+        _set(holder, name, value)
 
 
 def probe(value: Any) -> list[Any] | None:
@@ -85,6 +85,13 @@ def was_reordered(before: Reading, after: Reading) -> bool:
         return False
     old, new = (item.tolist() if batch_sample.is_dense(item) else item for item in (before.copy, after.copy))
     return type(old) is list and type(new) is list and sorted(map(repr, old)) == sorted(map(repr, new))
+
+
+def _set(holder: object, name: str, value: Any) -> None:
+    if isinstance(holder, type):
+        type.__setattr__(holder, name, value)  # A collate function may be a class.
+    else:
+        vars(holder)[name] = value
 
 
 def _refill(live: Any, value: Any) -> bool:

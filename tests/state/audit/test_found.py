@@ -1,5 +1,6 @@
 """State that is in no state dict comes back, through a stop at every step and every epoch's end."""
 
+import copy
 import enum
 import functools
 import random
@@ -300,6 +301,24 @@ def test_a_setting_that_the_job_never_changed_is_the_new_launch_s(tmp_path):
     in_pieces(lambda: launch(0.1), tmp_path)
     (later := launch(0.5)).train(tmp_path)
     assert (later.layer.p, later.model.settings) == (0.5, {"calls": 6, "rate": 0.5})
+
+
+def test_a_class_that_collates_gets_back_its_own_counter(tmp_path, caplog):
+    class Job(Loop):
+        def build(self):
+            class Batch:
+                made = 0
+
+                def __init__(self, samples):
+                    Batch.made += 1
+                    self.x = torch.stack(samples) * Batch.made
+
+            self.loader.collate_fn = Batch
+
+        def step(self, batch):
+            super().step(copy.copy(batch).x)
+
+    assert_exact(Job, tmp_path, caplog)
 
 
 def test_a_loop_without_epochs_keeps_a_layer_that_it_unfroze(tmp_path):

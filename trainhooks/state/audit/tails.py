@@ -79,7 +79,7 @@ def _frames_of_the_loop() -> Iterator[types.FrameType]:
 @lru_cache(maxsize=64)
 def _rest_of_the_turn(code: types.CodeType, offset: int) -> tuple[tuple[_Statement, ...], bool]:
     """The statements from ``offset`` on that are sure to run, and whether they end with the turn of a loop."""
-    statements, names, skipped_until = [], list[str](), 0
+    statements, names, skipped_until = list[_Statement](), list[str](), 0
     is_constant = follows_constant = False
     for item in dis.get_instructions(code):
         if item.offset <= offset or item.opname in _UNREAD:
