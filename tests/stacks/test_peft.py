@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import trainhooks as th
+from tests.ranks.launching import torchrun
 from tests.stacks.peft_job import CAUSAL, adapted, logits, lora, opened, save_base, tune
 from tests.training import assert_same, contents, flip_bit
 from trainhooks.integrations.peft import PeftProcessor
@@ -195,3 +196,14 @@ def test_run_that_changes_to_this_processor_keeps_only_adapters_in_its_outputs(t
     tune(tmp_path, adapted(base))
     assert not list(tmp_path.glob("output*/pytorch_model.bin"))
     assert_same(logits(opened(base, tmp_path / "output_best")), expected[2])
+
+
+def test_two_ranks_under_ddp_and_fsdp2(tmp_path):
+    base = save_base(tmp_path / "base")
+    done = torchrun(2, "-m", "tests.stacks.peft_ranks", tmp_path)
+    assert done.returncode == 0, done.stdout
+    for name in ("ddp", "gathered", "sharded"):
+        expected = torch.load(tmp_path / f"{name}.pth")
+        assert_same(logits(opened(base, tmp_path / name / "output_best")), expected[2])
+        th.tools.export(tmp_path / name, tmp_path / f"{name}_merged", base=base, merge=True)
+        torch.testing.assert_close(logits(CAUSAL.from_pretrained(tmp_path / f"{name}_merged")), expected[3])

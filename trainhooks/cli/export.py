@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         "In order: pick, include and exclude, merge the base, average, cast, rename.",
         "trainhooks export runs/demo model.safetensors --pick best --cast bfloat16\n"
         "trainhooks export runs/demo soup.pth --pick last --average 3\n"
-        "trainhooks export runs/lora merged/ --base pretrained/ --max-shard-size 2GB\n"
+        "trainhooks export runs/lora merged/ --base pretrained/ --merge --max-shard-size 2GB\n"
         "trainhooks export last.ckpt encoder.pth --include 'encoder.*' --rename encoder=",
     )
     parser.add_argument("source", metavar="SOURCE", help="a run folder, or a checkpoint of ours or of another tool")
@@ -48,6 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     left_out = parser.add_mutually_exclusive_group()
     left_out.add_argument("--base", metavar="PATH", help="the weights that hold the tensors which the run skipped")
     left_out.add_argument("--partial", action="store_true", help="export without the skipped tensors")
+    parser.add_argument("--merge", action="store_true", help="fold a PEFT model's adapter into its weights")
+    parser.add_argument("--adapter", metavar="NAME", help="the adapter to merge (default: the active one)")
     parser.add_argument("--cast", metavar="DTYPE", help="cast floating tensors, for example to bfloat16 or bf16")
     for flag, regex, text in (("--rename", False, "replace a prefix"), ("--rename-regex", True, "do as re.sub does")):
         parser.add_argument(

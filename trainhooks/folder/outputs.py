@@ -227,9 +227,9 @@ def holds_weights(folder: str) -> bool:
     return bool(_present(folder, _read(folder).digests))
 
 
-def holds_derived(folder: str) -> bool:
-    """Whether the folder's weights were made from its checkpoint's, and so are not the model's state dict."""
-    return bool(_read(folder).derived)
+def derived_names(folder: str) -> list[str]:
+    """The files that output kernels made. A folder that has any does not hold the model's state dict."""
+    return list(_read(folder).derived)
 
 
 def is_output_weights(path: str) -> bool:

@@ -18,8 +18,6 @@ MAX_INDEX_BYTES = 64 << 20
 MAX_INDEX_DEPTH = 16
 
 INDEX = ".index.json"
-# In the output of a model with PEFT adapters: their names, and the config of the model under them.
-ADAPTED_MODEL = "adapted_model.json"
 # In the order in which transformers prefers them; then diffusers, PEFT and Accelerate's FSDP.
 _WEIGHT_FILES = [
     name + ending

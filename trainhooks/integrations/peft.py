@@ -84,18 +84,28 @@ def _adapter_weights(adapter: _Adapter, outside: set[str], state_dict: Mapping[s
         )
     if changed := outside.intersection(state_dict):
         outside.clear()
-        log.warning(
-            "%d tensors outside the adapters change in training, such as %s. Checkpoints hold them, but the adapters "
-            "in the output folders do not. Name their modules in modules_to_save, or use `trainhooks export --merge`.",
-            len(changed),
-            min(changed),
-        )
+        _warn_of_changes(changed)
     weights = {**{key: state_dict[name] for key, name in adapter.sources.items()}, **adapter.constants}
     if adapter.encoder is not None:
         adapter.encoder.load_state_dict({key: state_dict[name] for key, name in adapter.encoder_sources.items()})
         with torch.no_grad():
             weights[_PROMPT] = adapter.encoder(torch.arange(len(weights[_PROMPT])).unsqueeze(0))[0]
     return weights
+
+
+def _warn_of_changes(names: set[str]) -> None:
+    advice = "Name their modules in modules_to_save, or use `trainhooks export --merge`."
+    if any(name.endswith(".absmax") for name in names):
+        advice = (
+            "On some CPUs, bitsandbytes rewrites a 4-bit base when it is evaluated. Start again, with "
+            "support_avx512bf16_for_cpu = False on each of its layers."
+        )
+    log.warning(
+        "Tensors outside the adapters change in training, such as %s. Checkpoints hold them, but the adapters in the "
+        "output folders do not. %s",
+        min(names),
+        advice,
+    )
 
 
 class _Adapted:

@@ -27,7 +27,7 @@ def contents(state: TrainingState, tokenizer: Any, *, beside: str) -> dict[str, 
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)
         if (adapted := peft_models.find(model)) is not None:
-            peft_models.describe(adapted, _config_of(peft_models.base_of(adapted)), scratch)
+            peft_models.describe(model, adapted, _config_of(peft_models.base_of(adapted)), scratch)
             model = peft_models.base_of(adapted)
         elif (config := _config_of(model)) is not None:
             config.save_pretrained(scratch)

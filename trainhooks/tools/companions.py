@@ -3,32 +3,61 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from trainhooks import storage
-from trainhooks.folder.outputs import RESULT_NAME, output_source
-from trainhooks.formats import bounded_json, detect, huggingface
+from trainhooks.folder.outputs import RESULT_NAME, derived_names, output_source
+from trainhooks.formats import adapted_model, bounded_json, detect, huggingface
 from trainhooks.tools.entries import dtype_name
 from trainhooks.tools.run_folder import is_weights_name, outputs_in
 from trainhooks.tools.source import Source
+from trainhooks.wording import argument
+
+log = logging.getLogger(__name__)
 
 CONFIG = "config.json"
 _DESCRIPTIVE = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes")
 # These describe one moment of training, which an export need not be.
 _LEFT_BEHIND = (RESULT_NAME, "trainer_state.json")
 _CONFIG_DEPTH = 64
+_PEFT_NAME = re.compile(r"(^|\.)(base_model|base_layer|prompt_encoder|modules_to_save|lora_\w+)\.")
+_OF_ADAPTERS = (adapted_model.NAME, adapted_model.ADAPTER_CONFIG)
 
 
-def companions(sources: Sequence[Source], dtype: torch.dtype | None) -> dict[str, bytes]:
-    """The files beside each source, of which the earlier wins. ``dtype`` replaces the one in the config."""
+def companions(sources: Sequence[Source]) -> dict[str, bytes]:
+    """The files beside each source, of which the earlier wins."""
     files: dict[str, bytes] = {}
     for folder in filter(None, map(_home, sources)):
+        derived = derived_names(folder)
         for name in _names(folder):
-            if name not in files:
+            if name not in files and name not in derived:
                 with storage.open_file(storage.join(folder, name)) as file:
                     files[name] = file.read()
+    return files
+
+
+def fitted(
+    found: Mapping[str, bytes], names: Collection[str], dtype: torch.dtype | None, merged: Mapping[str, Any] | None
+) -> dict[str, bytes]:
+    """The companions as they suit weights with these names and this dtype. ``merged`` is a merged model's config."""
+    files = dict(found)
+    is_of_peft = adapted_model.NAME in files or b'"PeftModel' in files.get(CONFIG, b"")
+    if is_of_peft and merged is None and any(map(_PEFT_NAME.search, names)):
+        # With a config, from_pretrained would find none of the names that it expects, and return a random model.
+        files.pop(CONFIG, None)
+        log.warning(
+            "These weights have PEFT's names, so from_pretrained cannot open them. Pass %s.", argument("merge", True)
+        )
+        return files
+    if adapted_model.NAME in files:
+        config = merged or adapted_model.parse(files[adapted_model.NAME]).base_config
+        files = {name: data for name, data in files.items() if not name.endswith(_OF_ADAPTERS)}
+        files |= {} if config is None else {CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
     if dtype is not None and CONFIG in files:
         # from_pretrained would otherwise cast the weights back.
         config = bounded_json.parse(files[CONFIG], CONFIG, _CONFIG_DEPTH)

@@ -16,14 +16,16 @@ from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import scan
 from trainhooks.folder.locate import locate
-from trainhooks.folder.outputs import holds_derived
+from trainhooks.folder.outputs import derived_names
 from trainhooks.folder.retention import last, ranked
 from trainhooks.formats import huggingface
+from trainhooks.formats.adapted_model import ADAPTER_CONFIG
 from trainhooks.hooks.arguments import flag, several, whole
 from trainhooks.layouts.codec import Codec
 from trainhooks.tools import destination as destinations
+from trainhooks.tools.adapters import AdapterMerge
 from trainhooks.tools.averaging import averaged
-from trainhooks.tools.companions import CONFIG, companions
+from trainhooks.tools.companions import CONFIG, companions, fitted
 from trainhooks.tools.entries import Entry, Skipped
 from trainhooks.tools.merging import Base
 from trainhooks.tools.reporting import OnProgress
@@ -79,6 +81,8 @@ def export(
     exclude: Patterns = None,
     key: Key = None,
     base: str | os.PathLike[str] | None = None,
+    merge: bool = False,
+    adapter: str | None = None,
     partial: bool = False,
     cast: torch.dtype | str | None = None,
     rename: Renames = None,
@@ -92,7 +96,8 @@ def export(
 ) -> Exported:
     """Write a checkpoint's weights as safetensors, a torch file, a Hugging Face folder or a MindSpore file.
 
-    The steps run in this order: pick, include and exclude, merge the base, average, cast, rename.
+    The steps run in this order: pick, include and exclude, merge the base, average, cast, rename. With `merge`,
+    the base and the adapters are merged right after the pick, and patterns match the merged model's names.
 
     Args:
         source: Anything that `load_weights` reads. A run folder means its newest good checkpoint.
@@ -104,7 +109,9 @@ def export(
         include: A glob pattern, or several. Only the names that match are taken.
         exclude: A glob pattern, or several. The names that match are left out.
         key: Where the weights are in a file that has several sets: a key, or a list of keys for a nested one.
-        base: The weights that the run started from, which hold the tensors that `skip_saving_parameters` left out.
+        base: The weights that the run started from, which hold the frozen tensors that its checkpoints left out.
+        merge: Fold the adapters of a PEFT model into its weights, which gives a plain transformers model.
+        adapter: The adapter to merge. The default is the one that was active when the run was last launched.
         partial: Write a checkpoint that has skipped tensors without them.
         cast: The dtype for floating tensors, or its name, such as `"bfloat16"` or `"bf16"`.
         rename: Prefixes to replace, in order, as `{old: new}` or a list of `(old, new)` or of `CkptRenameKernel`.
@@ -126,6 +133,10 @@ def export(
     check_choice(format, "format", destinations.FORMATS)
     if flag(partial, argument("partial")) and base is not None:
         raise UsageError(f"{argument('base')} adds the tensors that {argument('partial', True)} leaves out. Pass one.")
+    if flag(merge, argument("merge")) and partial:
+        raise UsageError(f"{argument('merge', True)} needs the whole model. Drop {argument('partial', True)}.")
+    if adapter is not None and not merge:
+        raise UsageError(f"{argument('adapter')} names the adapter to merge. Add {argument('merge', True)}.")
     dtype = None if cast is None else as_floating_dtype(cast, argument=argument("cast"))
     kernels = [*_kernels(rename, "rename"), *_kernels(rename_regex, "rename_regex")]
     shard_bytes = _SHARD_BYTES if max_shard_size is None else _byte_count(max_shard_size)
@@ -133,17 +144,30 @@ def export(
     is_folder = target.format == "huggingface"
     if max_shard_size is not None and not is_folder:
         raise UsageError(f"{argument('max_shard_size')} is for a Hugging Face folder, and {target.path} is one file.")
+    if merge and is_folder and ADAPTER_CONFIG in storage.names(target.path):
+        raise UsageError(
+            f"{target.path} holds {ADAPTER_CONFIG}, so from_pretrained would put an adapter on top of the merged "
+            "model. Choose another folder."
+        )
 
     paths = _paths(storage.resolve(source), pick, whole(average, argument("average")), metric, rule)
     sources = [open_source(path, trusted=trusted, processor=processor, key=key, progress=progress) for path in paths]
-    frozen = None if base is None else _open_base(base, sources, trusted, progress)
-    models = _whole_models(sources, Base(frozen, progress) if frozen else None, include, exclude, partial)
+    merging = AdapterMerge(companions(sources[-1:]), sources[-1].path, adapter) if merge else None
+    # With merge, a base that is not needed does no harm, and so one command serves the runs of every processor.
+    is_needless = merge and not any(map(_skipped, sources))
+    frozen = None if base is None or is_needless else _open_base(base, sources, trusted, progress)
+    if merging is None:
+        models = _whole_models(sources, Base(frozen, progress) if frozen else None, include, exclude, partial)
+    else:
+        held = Base(merging.as_trained_on(frozen), progress) if frozen else None
+        models = _merged_models(merging, sources, held, include, exclude)
     entries: OrderedDict[str, Any] = averaged(models, dtype)
     for kernel in kernels:
         entries = renamed(kernel, entries, argument=argument("rename_regex" if kernel.regex else "rename"))
-    extras = companions([sources[-1], *filter(None, [frozen])], dtype) if is_folder else {}
+    beside = companions([sources[-1], *filter(None, [frozen])]) if is_folder else {}
+    extras = fitted(beside, entries, dtype, merging.config if merging else None)
     files = tuple(destinations.write(target, entries, extras, shard_bytes, progress))
-    if is_folder and CONFIG not in storage.names(target.path):
+    if is_folder and {CONFIG, ADAPTER_CONFIG}.isdisjoint(storage.names(target.path)):
         log.warning("No %s came with these weights, and from_pretrained needs one.", CONFIG)
     size, origins = sum(map(destinations.byte_size, set(entries.values()))), tuple(item.path for item in sources)
     return Exported(target.path, target.format, len(entries), size, origins, frozen.path if frozen else None, files)
@@ -202,8 +226,12 @@ def _paths(path: str, pick: str | None, count: int, metric: str | None, rule: st
     return [item.path for item in checkpoints if item.path in chosen]
 
 
+def _skipped(source: Source) -> list[str]:
+    return [name for name, entry in source.entries.items() if isinstance(entry, Skipped)]
+
+
 def _open_base(path: str | os.PathLike[str], sources: Sequence[Source], trusted: bool, progress: OnProgress) -> Source:
-    if not any(isinstance(entry, Skipped) for source in sources for entry in source.entries.values()):
+    if not any(map(_skipped, sources)):
         raise UsageError(
             f"{sources[-1].path} records no skipped tensors, so there is nothing to merge. Drop {argument('base')}."
         )
@@ -224,9 +252,24 @@ def _whole_output(source: Source) -> str:
         run = storage.parent(source.path)
         for name, origin in outputs_in(run).items():
             folder = storage.join(run, name)
-            if origin == source.record.name and not holds_derived(folder) and huggingface.weights_file(folder):
+            if origin == source.record.name and not derived_names(folder) and huggingface.weights_file(folder):
                 return f" Or export {folder}, which holds these weights whole."
     return ""
+
+
+def _merged_models(
+    merging: AdapterMerge, sources: Sequence[Source], base: Base | None, include: Patterns, exclude: Patterns
+) -> dict[str, Mapping[str, Entry]]:
+    """The selected entries of each source, once its adapters are folded in."""
+    parts = [merging.own_part(source) for source in sources]
+    if base is None and any(map(_skipped, parts)):
+        raise UsageError(
+            f"{sources[-1].path} leaves out the frozen base. Pass {argument('base')} with the pretrained model."
+        )
+    models = {
+        path: merging.merged(whole, path) for path, whole in _whole_models(parts, base, None, None, False).items()
+    }
+    return {path: subset(model, selected(list(model), include, exclude)) for path, model in models.items()}
 
 
 def _whole_models(

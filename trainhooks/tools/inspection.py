@@ -31,7 +31,7 @@ class TensorInfo:
         nan: How many are NaN.
         inf: How many are infinite.
         tied_to: The earlier name that holds the same tensor, if there is one.
-        skipped: The fingerprint of a tensor that `skip_saving_parameters` left out. Nothing else is known of it.
+        skipped: The fingerprint of a frozen tensor that the checkpoint left out. Nothing else is known of it.
     """
 
     name: str
