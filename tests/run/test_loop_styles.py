@@ -155,15 +155,6 @@ def test_save_within_a_step_counts_its_batch_as_done(tmp_path):
     assert [checkpoint.progress.batch for checkpoint in th.list_checkpoints(tmp_path)] == [1]
 
 
-def test_group_added_midway_gets_a_warning_before_any_preemption(tmp_path, caplog):
-    job = Job(tmp_path)
-    optimizer = torch.optim.SGD(job.model.head.parameters())
-    with job.open(optimizer=optimizer) as run:
-        optimizer.add_param_group({"params": job.model.backbone.parameters()})
-        run.epoch_end()
-    assert "Give it every parameter from the start" in caplog.text
-
-
 def test_misspelt_stage_and_a_run_that_saves_nothing_get_warnings(tmp_path, caplog):
     class Mine(th.Hook):
         def on_step_end(self, context):

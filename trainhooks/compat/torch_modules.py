@@ -52,6 +52,16 @@ def has_own_loading(module: Module, is_root: bool) -> bool:
     return not all(_origin(hook).startswith(_UNDERSTOOD_HOOKS) for hook in hooks)
 
 
+def has_own_saving(module: Module) -> bool:
+    """Whether this module's state dict may have keys besides its tensors and its extra state."""
+    return getattr(module._save_to_state_dict, "__func__", None) is not Module._save_to_state_dict
+
+
+def forward_hook_count(module: Module) -> int:
+    """Pruning and the like work through such hooks, which no state dict shows."""
+    return len(module._forward_pre_hooks) + len(module._forward_hooks)
+
+
 def run_fsdp2_load_hooks(module: Module) -> None:
     for hook in module._load_state_dict_pre_hooks.values():
         if _origin(hook).startswith(_FSDP2):

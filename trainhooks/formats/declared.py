@@ -50,7 +50,8 @@ def take_apart(value: Any, names: dict[int, str]) -> tuple[str, dict[str, Any]] 
         tensors = {key: getattr(value, key) for key in inner}
         form = {"shape": list(value.shape), "stride": list(value.stride())}
         return "tensor_subclass", {"class": name, "tensors": tensors, "context": context, **form}
-    maker, arguments, state, items, entries = (*value.__reduce_ex__(2), None, None, None)[:5]
+    parts: list[Any] = [*value.__reduce_ex__(2), None, None, None]
+    maker, arguments, state, items, entries = parts[:5]
     if maker is not _NEW_OBJECT and id(maker) not in names:
         raise TypeError(f"it is rebuilt by {full_name(maker)}, which is not declared")
     is_new = maker is _NEW_OBJECT

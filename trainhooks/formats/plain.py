@@ -19,6 +19,7 @@ import torch
 from trainhooks.compat.torch_modules import metadata_of, set_metadata
 from trainhooks.errors import FormatError, MismatchError, UsageError
 from trainhooks.formats import declared, value_records
+from trainhooks.formats.scope import KeyPath as KeyPath
 from trainhooks.formats.scope import Scope
 from trainhooks.tensors.identity import is_dtensor, local_part
 from trainhooks.tensors.subclasses import is_wrapper
@@ -32,8 +33,6 @@ _MAX_INT_BITS = 2000  # The safe unpickler reads integers of up to 255 bytes.
 _SUB_BYTE = {getattr(torch, f"{kind}{bits}", None) for kind in ("int", "uint") for bits in range(1, 8)}
 _CHANGEABLE = (dict, list, set, deque, defaultdict, bytearray, np.ndarray)
 _PLAIN_VALUES = "Have state_dict() return tensors, numbers, strings, lists and dicts."
-
-KeyPath = tuple[object, ...]
 
 
 @dataclass(frozen=True)
@@ -189,11 +188,12 @@ class _Encoder:
         if name := (scope.labels if is_container or isinstance(value, np.generic) else scope.names).get(id(value)):
             return {TAG: "live", "name": name}
         if id(value) in scope.met:
-            scope.repeated.add(id(stored := scope.met[id(value)][1]))
+            _, stored, first = scope.met[id(value)]
+            scope.repeats.append((first, path))
             return stored
         stored = self._stored_form(value, path)
         if is_container or (isinstance(stored, dict) and stored.get(TAG) in ("object", "part")):
-            scope.met[id(value)] = value, stored
+            scope.met[id(value)] = value, stored, path
         return stored
 
     def _stored_form(self, value: Any, path: KeyPath) -> Any:
@@ -243,16 +243,14 @@ class _Encoder:
         if TAG in mapping:
             raise _refusal(path, f"uses the reserved key {TAG!r}")
         if all(type(key) is str or _is_plain_key(key) for key in mapping):
-            return {
-                key if type(key) is str else _plain_key(key): self.encode(value, (*path, key))
-                for key, value in mapping.items()
-            }
+            keys = [key if type(key) is str else _plain_key(key) for key in mapping]
+            return {key: self.encode(value, (*path, key)) for key, value in zip(keys, mapping.values(), strict=True)}
         pairs = []
         for index, (key, value) in enumerate(mapping.items()):
             stored = self.encode(key, (*path, f"key {index}"))
             # A copy of such a key would be equal to nothing that the job looks up.
             is_copied = isinstance(stored, dict) and stored[TAG] in ("object", "tensor_subclass")
-            if isinstance(stored, torch.Tensor) or (is_copied and type(key).__hash__ is object.__hash__):
+            if isinstance(stored, torch.Tensor) or (is_copied and hash(key) == object.__hash__(key)):
                 raise _refusal(path, f"has a key of type {type(key).__qualname__}")
             pairs.append([stored, self.encode(value, (*path, index))])
         return {TAG: "pairs", "items": pairs}
@@ -275,6 +273,8 @@ class _Encoder:
                 # Where its settings are no plain values, torch's own way to store it may still serve.
                 with contextlib.suppress(UsageError):
                     return self._object(tensor, path)
+        if scope is not None and len(path) <= scope.NEAR:
+            scope.tensors[path] = tensor
         if tensor.is_meta or tensor.is_nested:
             raise _refusal(path, "is a meta or nested tensor")
         if tensor.dtype in _SUB_BYTE:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from torch.nn import Module
 
 from trainhooks.tensors.names import unwrapped_parameters, walk
+
+KeyPath = tuple[object, ...]
 
 
 @dataclass(eq=False)
@@ -26,10 +28,20 @@ class Scope:
     as_part: Callable[[Any], Any]
     # The parts met so far, by key path.
     parts: dict[str, Any] = field(default_factory=dict)
-    # Each changeable value met so far and its stored form, by the value's id.
-    met: dict[int, tuple[Any, Any]] = field(default_factory=dict)
-    # The ids of the stored forms that were met more than once.
-    repeated: set[int] = field(default_factory=set)
+    # Each changeable value met so far, by its id: the value, its stored form and its first path.
+    met: dict[int, tuple[Any, Any, KeyPath]] = field(default_factory=dict)
+    # The first and a later path of each value that was met again.
+    repeats: list[tuple[KeyPath, KeyPath]] = field(default_factory=list)
+    # The tensors with short paths. Deeper ones are many, and nobody else holds them.
+    tensors: dict[KeyPath, Any] = field(default_factory=dict)
+
+    # The longest path that counts as short, as in components['stats']['losses'][0].
+    NEAR: ClassVar[int] = 3
+
+    def values(self) -> dict[KeyPath, Any]:
+        """The changeable values met so far, themselves, by path."""
+        found = {path: value for value, _, path in self.met.values()}
+        return found | {later: found[first] for first, later in self.repeats} | self.tensors
 
     @cached_property
     def labels(self) -> dict[int, str]:

@@ -27,6 +27,11 @@ class RankState:
     ddp_syncs_buffers: Sequence[bool] = ()
     platform: Mapping[str, str] = field(default_factory=dict)
     audit: Mapping[str, Any] | None = None
+    changed_tensors: Mapping[str, Any] = field(default_factory=dict)
+    built_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    kept_objects: Sequence[Any] = ()
+    same_objects: Sequence[Any] = ()
+    views: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class StoredState:
     kinds: Mapping[str, str] = field(default_factory=dict)
     optimizer_parameters: Mapping[str, Mapping[str, list[int]]] = field(default_factory=dict)
     optimizer_left_out: bool = False
+    added_groups: Mapping[str, Any] = field(default_factory=dict)
     on_device: Sequence[str] = ()
     model_sample: str | None = None
     # A sharded model's folder has no place for these two.

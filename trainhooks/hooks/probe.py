@@ -149,6 +149,7 @@ class Probe(Hook):
 
 def _state_values(state: TrainingState) -> dict[str, str]:
     from trainhooks.formats import plain
+    from trainhooks.state.live import scope_of
     from trainhooks.state.training import live_state
     from trainhooks.tensors.names import unwrapped_buffers, unwrapped_state_dict
 
@@ -166,7 +167,7 @@ def _state_values(state: TrainingState) -> dict[str, str]:
     for section, objects in sections.items():
         for name, owner in objects.items():
             # In the form in which it is stored, so that a harmless change of type is no difference.
-            values[_dotted(section, name)] = _fingerprint(plain.encode(owner.state_dict(), _dotted(section, name)))
+            values[_dotted(section, name)] = _fingerprint(plain.encode(owner.state_dict(), name, scope_of(live)))
     tensors, buffers = unwrapped_state_dict(state.model), set(unwrapped_buffers(state.model))
     values["weights"] = _fingerprint({name: value for name, value in tensors.items() if name not in buffers})
     values["buffers"] = _fingerprint({name: value for name, value in tensors.items() if name in buffers})

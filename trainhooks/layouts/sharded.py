@@ -29,6 +29,7 @@ from trainhooks.ranks import Ranks
 from trainhooks.tensors.health import is_finite
 from trainhooks.tensors.identity import identity, is_dtensor
 from trainhooks.tensors.names import metadata_of
+from trainhooks.tensors.subclasses import is_wrapper
 
 if TYPE_CHECKING:
     from torch.distributed.checkpoint.planner import SavePlan
@@ -55,6 +56,12 @@ class ShardedLayout(Layout):
                 f"{type(self.codec).__name__} overrides only one of save_model_state and load_model_state, which its "
                 "shards would bypass. Override both, if only to call super(), to apply them to each rank's shards."
             )
+        for name, value in weights.items():
+            if is_wrapper(value):
+                raise UsageError(
+                    f"{type(self.codec).__name__} cannot hold {name!r}, which is a {type(value).__name__} and not a "
+                    "plain tensor. Use CheckpointProcessor."
+                )
 
     def suffixes(self, ranks: Ranks) -> list[str]:
         names = [METADATA, TORCH_METADATA, *map(_part_name, range(ranks.world_size))]
@@ -62,6 +69,7 @@ class ShardedLayout(Layout):
 
     def write_shared(self, snapshot: Snapshot, prefix: str) -> Written:
         codec, weights = self.codec, snapshot.model
+        snapshot.ranks.together(lambda: self.check(weights))
         stored = replace(snapshot.trainer, module_versions=metadata_of(weights), ties=_ties(weights))
         rest, sharded = _split(trainer_state.encode(stored))
         model, trainer = _Folder(snapshot, prefix, MODEL, weights), _Folder(snapshot, prefix, TRAINER_STATE, sharded)

@@ -25,8 +25,7 @@ from trainhooks.layouts.reader import Reader
 from trainhooks.layouts.sharded import is_sharded
 from trainhooks.ranks import Ranks
 from trainhooks.state import foreign
-from trainhooks.state.fitting import fitted, owned_copy
-from trainhooks.state.live import LiveState
+from trainhooks.state.fitting import owned_copy
 from trainhooks.state.restore import LoadReport, Restore, needs_every_rank
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.tensors.identity import is_dtensor
@@ -66,7 +65,7 @@ class Load:
     def _checkpoint(self, record: Record) -> LoadReport:
         live, ranks = live_state(self.state), self.ranks
         restore = Restore(live, ranks, record.path, self.strict)
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, restore.undo:
             reader = Reader(record, stack, self.codec)
             reader.open_everywhere(ranks, all_state=self.all_state)
             weights = ranks.together(
@@ -75,7 +74,7 @@ class Load:
             if not self.all_state:
                 return restore.weights(weights, ranks.together(reader.skipped))
             try:
-                stored = ranks.together(lambda: _fitted_trainer_state(reader, live))
+                stored = ranks.together(lambda: _fitted_trainer_state(reader, restore))
             except MismatchError as error:
                 # An optimizer that does not fit is most often the sign of a model that does not.
                 restore.check_weights(weights, ranks.together(reader.skipped))
@@ -94,12 +93,13 @@ class Load:
             weights = ranks.together(lambda: pair.weights(copied))
             if not self.all_state:
                 return restore.weights(weights, copied.skipped)
-            stored = ranks.together(lambda: fitted(_with_all_ranks(pair, copied), live, owned_copy))
-            return self._noting_progress(stored, lambda: restore.everything(weights, stored))
+            with restore.undo:
+                stored = ranks.together(lambda: restore.fitted(_with_all_ranks(pair, copied), owned_copy))
+                return self._noting_progress(stored, lambda: restore.everything(weights, stored))
         if not self.all_state:
             return restore.weights(ranks.together(lambda: load_weights(path, processor=self.codec)), {})
         found = ranks.together(lambda: read_training_state(path))
-        stored = ranks.together(lambda: fitted(foreign.as_stored(found, live), live, owned_copy))
+        stored = ranks.together(lambda: restore.fitted(foreign.as_stored(found, live), owned_copy))
         return self._noting_progress(
             stored, lambda: restore.everything(found.model, stored, foreign=True, lacking=foreign.lacking(found))
         )
@@ -127,9 +127,9 @@ def _with_all_ranks(pair: CopiedPair, stored: StoredState) -> StoredState:
     return stored
 
 
-def _fitted_trainer_state(reader: Reader, live: LiveState) -> StoredState:
+def _fitted_trainer_state(reader: Reader, restore: Restore) -> StoredState:
     if not is_sharded(reader.record):
-        return fitted(reader.trainer_state(), live, owned_copy)
+        return restore.fitted(reader.trainer_state(), owned_copy)
     shards = reader.shards(TRAINER_STATE)
 
     def fit(tensor: torch.Tensor, receiver: torch.Tensor | None) -> torch.Tensor:
@@ -138,6 +138,6 @@ def _fitted_trainer_state(reader: Reader, live: LiveState) -> StoredState:
         value: torch.Tensor = shards.value(key, receiver)
         return owned_copy(value, receiver) if is_dtensor(receiver) and not is_dtensor(value) else value
 
-    stored = fitted(reader.trainer_state(shards), live, fit)
+    stored = restore.fitted(reader.trainer_state(shards), fit)
     shards.fill()
     return stored

@@ -27,7 +27,6 @@ _DAY = 24 * 3600
 class Pitfalls:
     def __init__(self, live: LiveState, *, speaks: bool) -> None:
         self._live = live
-        self._groups = self._group_sizes()
         # Accelerate wraps the scheduler that counts.
         self._schedulers = [getattr(scheduler, "scheduler", scheduler) for scheduler in live.schedulers.values()]
         self._speaks = speaks
@@ -61,13 +60,6 @@ class Pitfalls:
                     "weights that are meant for use. Call optimizer.eval() before run.epoch_end() or the block's end, "
                     "and optimizer.train() at the top of each epoch."
                 )
-
-    def check_groups(self) -> None:
-        if self._group_sizes() != self._groups:
-            self._warn(
-                "An optimizer has gained parameters since the run began, so its checkpoints load only into one that "
-                "has them too. Give it every parameter from the start, and switch requires_grad in each epoch."
-            )
 
     def check_devices(self) -> None:
         for prefix, module in walk(self._live.model):
@@ -112,10 +104,6 @@ class Pitfalls:
             "This epoch's batches do not come from run.batches(), so a resume within an epoch would repeat them. "
             "Loop over run.batches(loader)."
         )
-
-    def _group_sizes(self) -> list[int]:
-        optimizers = self._live.optimizers.values()
-        return [len(group["params"]) for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
 
     def _counts(self) -> list[object]:
         return [getattr(scheduler, "last_epoch", None) for scheduler in self._schedulers]

@@ -19,6 +19,7 @@ from trainhooks.saving.store import Store
 from trainhooks.state.parts.optimizers import plain_optimizer
 from trainhooks.state.restore import LoadReport
 from trainhooks.state.secrets import without_secrets
+from trainhooks.state.structure.built import Built
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.weights.frozen import assert_skipped_parameters_are_frozen
 
@@ -46,8 +47,18 @@ def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy
     needs_base = bool(skipped) or processor.skip_frozen or any(record.manifest.skipped for record in store.records[-1:])
     again = needs_base if policy.initialize_after_preemption is None else policy.initialize_after_preemption
     initializer = policy.initializer
-    if initializer is not None and (again or not (own or source)):
-        ranks.together(lambda: processor.initialize_model(state.model, initializer, may_set_skipped=again))
+
+    def initialize() -> None:
+        if initializer is not None:
+            ranks.together(lambda: processor.initialize_model(state.model, initializer, may_set_skipped=again))
+
+    # The build takes in all that the next launch will do too before it loads.
+    if again:
+        initialize()
+    live.built = ranks.together(lambda: Built(live, stack, speaks=ranks.is_leader))
+    stack.callback(setattr, live, "built", None)
+    if not (again or own or source):
+        initialize()
 
     def load_source() -> LoadReport:
         assert source is not None

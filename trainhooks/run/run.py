@@ -211,7 +211,6 @@ class Run:
         for stage in self._stages.after_epoch:
             stage(run.context)
         self._after_batches = False
-        run.pitfalls.check_groups()
         run.pitfalls.check_optimizer_modes()
         run.pitfalls.note_schedulers("epoch_end")
         run.points.reach(Point.EPOCH_END)

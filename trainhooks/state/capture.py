@@ -13,10 +13,12 @@ from trainhooks.data import random_state
 from trainhooks.errors import UsageError
 from trainhooks.formats import plain
 from trainhooks.formats.manifest import Progress
+from trainhooks.formats.scope import Scope
 from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
-from trainhooks.state.live import LiveState
+from trainhooks.state.checks import views
+from trainhooks.state.live import LiveState, label, scope_of
 from trainhooks.state.parts import gradients, model, objects, optimizers, platform, replicas
 from trainhooks.state.parts.gradients import Gradients
 from trainhooks.state.training import numeric_metrics
@@ -30,9 +32,9 @@ def check_savable(live: LiveState, ranks: Ranks, check_model: Callable[[Mapping[
     def check() -> tuple[Mapping[str, Any], StoredState]:
         weights = unwrapped_state_dict(live.model)
         check_model(plain.encode({name: value for name, value in weights.items() if not is_lazy(value)}, "model"))
-        own = _own(live, Gradients())
+        own = _own(live, Gradients(), scope_of(live))
         gradients.refuse_unreduced(live.model)
-        shared = _shared(live, ranks, {}, Gradients(), with_optimizers=True)
+        shared = _shared(live, ranks, {}, Gradients(), scope_of(live), with_optimizers=True)
         _audited(live, weights, shared, own)
         return weights, shared
 
@@ -49,8 +51,10 @@ def capture(
         weights = model.capture(live)
         parameters = optimizers.parameters_of(live)
         pending = gradients.capture(live, parameters, ranks) if with_optimizers else Gradients()
-        shared = _shared(live, ranks, parameters, pending, with_optimizers)
-        own = _audited(live, weights, shared, _own(live, pending))
+        scope = scope_of(live)
+        shared, own = _shared(live, ranks, parameters, pending, scope, with_optimizers), _own(live, pending, scope)
+        shared, own = _with_structure(live, weights, parameters, shared, own, scope)
+        own = _audited(live, weights, shared, own)
         return weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), own
 
     weights, shared, own = ranks.together(collect)
@@ -70,20 +74,25 @@ def capture(
 
 
 def _shared(
-    live: LiveState, ranks: Ranks, parameters: optimizers.Parameters, pending: Gradients, with_optimizers: bool
+    live: LiveState,
+    ranks: Ranks,
+    parameters: optimizers.Parameters,
+    pending: Gradients,
+    scope: Scope,
+    with_optimizers: bool,
 ) -> StoredState:
     sections: dict[str, Any] = {
-        "lr_scheduler": objects.capture(live.schedulers, "lr_scheduler"),
-        "components": objects.capture(live.components, "components"),
-        "hooks": objects.capture(live.run.hooks, "hooks"),
+        "lr_scheduler": objects.capture(live.schedulers, "lr_scheduler", scope),
+        "components": objects.capture(live.components, "components", scope),
+        "hooks": objects.capture(live.run.hooks, "hooks", scope),
     }
     return StoredState(
-        optimizer=optimizers.capture(live, ranks) if with_optimizers else {},
+        optimizer=optimizers.capture(live, ranks, scope) if with_optimizers else {},
         optimizer_left_out=not with_optimizers,
         optimizer_parameters={
             owner: {name: list(value.shape) for name, value in named.items()} for owner, named in parameters.items()
         },
-        parameters=objects.capture(optimizers.loose_parameters(live, parameters), "parameters"),
+        parameters=objects.capture(optimizers.loose_parameters(live, parameters), "parameters", scope_of(live)),
         gradients=plain.encode(pending.sharded, "gradients"),
         config=live.config or {},
         kinds=optimizers.kinds(live),
@@ -92,9 +101,9 @@ def _shared(
     )
 
 
-def _own(live: LiveState, pending: Gradients) -> RankState:
-    components, position = objects.capture(live.per_rank_components, "per_rank_components"), live.run.position
-    for path, value in plain.leaves(components, ("per_rank_components",)):
+def _own(live: LiveState, pending: Gradients, scope: Scope) -> RankState:
+    components, position = objects.capture(live.per_rank_components, "per_rank_components", scope), live.run.position
+    for path, value in plain.tensors(components, ("per_rank_components",)):
         if is_dtensor(value):
             raise UsageError(f"{plain.describe(path)} is sharded across the ranks. Pass it in components.")
     return RankState(
@@ -111,6 +120,26 @@ def _own(live: LiveState, pending: Gradients) -> RankState:
 
 def _audited(live: LiveState, weights: Mapping[str, Any], shared: StoredState, own: RankState) -> RankState:
     return own if live.run.audit is None else replace(own, audit=live.run.audit.look(weights, shared, own))
+
+
+def _with_structure(
+    live: LiveState,
+    weights: Mapping[str, Any],
+    parameters: optimizers.Parameters,
+    shared: StoredState,
+    own: RankState,
+    scope: Scope,
+) -> tuple[StoredState, RankState]:
+    """Add what no state dict says: which values are one, and how the job has changed the objects that it built."""
+    sections = {name: vars(shared)[name] for name in ("optimizer", "lr_scheduler", "components", "hooks")}
+    sections["per_rank_components"] = own.components
+    states = {label(argument, name): state for argument, states in sections.items() for name, state in states.items()}
+    own = replace(own, same_objects=scope.repeats, views=views.capture({views.MODEL: weights, **states}))
+    if (built := live.built) is None:
+        return shared, own
+    changed, kept = built.changed_tensors(weights), built.kept_values(scope)
+    own = replace(own, changed_tensors=changed, built_dtypes=built.dtypes, kept_objects=kept)
+    return replace(shared, added_groups=built.added_groups(parameters)), own
 
 
 def _summed(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,16 +10,17 @@ import torch
 
 from trainhooks.formats import plain
 from trainhooks.formats.trainer_state import StoredState
-from trainhooks.state.live import LiveState, label
+from trainhooks.state.live import LiveState, label, scope_of
 from trainhooks.state.parts import optimizers
+from trainhooks.state.parts.objects import takes_copies
 from trainhooks.tensors.cloning import quick_clone
 from trainhooks.tensors.identity import is_dtensor, like
 from trainhooks.weights.receivers import reshard
 
+Fit = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 
-def fitted(
-    stored: StoredState, live: LiveState, fit: Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
-) -> StoredState:
+
+def fitted(stored: StoredState, live: LiveState, fit: Fit) -> StoredState:
     """Put optimizer state in the live order, and replace each shared tensor with ``fit(tensor, live tensor)``.
 
     The live tensor, where there is one, shows how the stored one has to be sharded.
@@ -40,7 +41,7 @@ def fitted(
     receivers: dict[int, torch.Tensor] = {}
     for name, value in aligned.items():
         for parameter, values in optimizers.states_by_parameter(value, live.optimizers[name]):
-            receivers |= {id(leaf): parameter for _, leaf in plain.leaves(values) if getattr(leaf, "ndim", 0)}
+            receivers |= {id(leaf): parameter for _, leaf in plain.tensors(values) if leaf.ndim}
     by_name = {name: value for named in parameters.values() for name, value in named.items()}
     receivers |= {
         id(value): by_name[name]
@@ -49,9 +50,9 @@ def fitted(
     }
     for objects, states in ((live.components, stored.components), (live.run.hooks, stored.hooks)):
         for name in [name for name in objects if name in states]:
-            held = dict(plain.leaves(objects[name].state_dict()))
+            held = dict(plain.tensors(plain.encode(objects[name].state_dict(), name, scope_of(live))))
             receivers |= {
-                id(leaf): held[path] for path, leaf in plain.leaves(states[name]) if is_dtensor(held.get(path))
+                id(leaf): held[path] for path, leaf in plain.tensors(states[name]) if is_dtensor(held.get(path))
             }
 
     done: dict[int, torch.Tensor] = {}
@@ -62,7 +63,13 @@ def fitted(
         return done[id(tensor)]
 
     def section(states: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: plain.map_tensors(value, fit_once) if name in wanted else None for name, value in states.items()}
+        return {name: for_one(wanted[name], value) if name in wanted else None for name, value in states.items()}
+
+    def for_one(target: object, state: Any) -> Any:
+        if takes_copies(target):
+            # Its values go straight from the file into its tensors. Only a shard's stand-in has yet to be read.
+            return plain.map_tensors(state, lambda tensor: fit_once(tensor) if tensor.is_meta else tensor)
+        return plain.map_tensors(state, fit_once)
 
     return replace(
         stored,

@@ -7,20 +7,19 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from trainhooks.formats.manifest import Progress
+from trainhooks.formats.scope import Scope
 from trainhooks.formats.trainer_state import SOLE
 from trainhooks.ranks import Ranks
 from trainhooks.state.frozen_base import FrozenBase
+from trainhooks.state.wrappers import Stateful as Stateful
+from trainhooks.state.wrappers import as_given, as_part
 
 if TYPE_CHECKING:
     from trainhooks.state.audit.audit import Audit
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
+    from trainhooks.state.structure.built import Built
 
 
 class Position(Protocol):
@@ -58,8 +57,33 @@ class LiveState:
     config: dict[str, Any] | None
     run: RunParts = field(default_factory=RunParts)
     base: FrozenBase | None = None
+    # Only a ``Run`` knows how the objects were built.
+    built: Built | None = None
 
 
 def label(argument: str, name: str) -> str:
     """How a message names one of the objects, as in ``components['ema']``."""
     return argument if name == SOLE else f"{argument}[{name!r}]"
+
+
+def stateful_objects(live: LiveState, *, hooks: bool = True) -> dict[str, Stateful]:
+    """Every object but the model and the optimizers, by label."""
+    sections = {
+        "lr_scheduler": live.schedulers,
+        "components": live.components,
+        "per_rank_components": live.per_rank_components,
+        "hooks": live.run.hooks if hooks else {},
+    }
+    return {label(argument, name): item for argument, items in sections.items() for name, item in items.items()}
+
+
+def scope_of(live: LiveState) -> Scope:
+    """A new scope, for one pass over the job's state."""
+    objects = {}
+    for name, optimizer in live.optimizers.items():
+        # State may refer to the optimizer inside a wrapper such as Accelerate's, or to the wrapper.
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            objects[f"{label('optimizer', name)} in {type(optimizer).__name__}"], optimizer = optimizer, inner
+        objects[label("optimizer", name)] = optimizer
+    objects |= {name: as_given(item) for name, item in stateful_objects(live).items()}
+    return Scope(live.model, objects, as_part)

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from trainhooks.data import random_state
-from trainhooks.errors import MismatchError, TrainhooksError
+from trainhooks.errors import MismatchError
 from trainhooks.formats import plain
 from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.ranks import Ranks
-from trainhooks.state.live import LiveState, Stateful, label
-from trainhooks.state.parts import gradients, model, objects, optimizers, platform, replicas
+from trainhooks.state.fitting import Fit, fitted
+from trainhooks.state.live import LiveState, Stateful, label, scope_of
+from trainhooks.state.object_loader import ObjectLoader
+from trainhooks.state.parts import gradients, model, optimizers, platform, replicas
 from trainhooks.state.public_config import config_changes
+from trainhooks.state.structure.tensors import rebuild
+from trainhooks.tensors.cloning import quick_clone
 from trainhooks.tensors.names import metadata_of, set_metadata
 
 
@@ -43,16 +45,26 @@ class Restore:
     ranks: Ranks
     path: str
     strict: bool
-    _undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    # Takes back all that has been changed so far. It is emptied once nothing can refuse the load any more.
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _restored: list[str] = field(default_factory=list)
     _caveats: list[str] = field(default_factory=list)
+
+    def fitted(self, stored: StoredState, fit: Fit) -> StoredState:
+        """Give the optimizers the groups that the job had added, and make the stored tensors ready for them."""
+        if self.live.built is not None:
+            self.live.built.add_groups(stored.added_groups, self.undo)
+        return fitted(stored, self.live, fit)
 
     def check_weights(self, weights: Mapping[str, Any], skipped: Mapping[str, str]) -> None:
         model.plan(self.live, self.ranks, weights, skipped, self.path, self.strict)
 
     def weights(self, weights: Mapping[str, Any], skipped: Mapping[str, str]) -> LoadReport:
-        plan = model.plan(self.live, self.ranks, weights, skipped, self.path, self.strict)
-        self.ranks.together(plan.apply)
+        with self.undo:
+            self.ranks.together(lambda: model.rebuild_for_weights(self.live, weights, self.undo))
+            plan = model.plan(self.live, self.ranks, weights, skipped, self.path, self.strict)
+            self.ranks.together(plan.apply)
+            self.undo.pop_all()
         return LoadReport(self.path, (model.describe(plan, skipped),), model.caveats(plan))
 
     def everything(
@@ -63,14 +75,19 @@ class Restore:
         self._caveats += [f"the checkpoint lacks {name}" for name in lacking]
         own = ranks.together(lambda: _own_state(stored, live, ranks))
         weights = set_metadata(OrderedDict({**weights, **own.buffers}), metadata_of(weights))
-        plan = model.plan(live, ranks, weights, stored.skipped, self.path, self.strict)
-        self.strict &= not foreign
         restore_found = ranks.together(lambda: live.run.audit.read(stored, own, self.path) if live.run.audit else list)
-        with self._undo:
-            ranks.together(lambda: self._objects(stored, own))
+        with self.undo:
+            ranks.together(lambda: rebuild(live.model, weights, own.changed_tensors.get("model", {}), self.undo))
+            plan = model.plan(live, ranks, weights, stored.skipped, self.path, self.strict)
+            self.strict &= not foreign
+            loader = ObjectLoader(live, self.path, own, model.recast_parameters(live, weights), self.undo)
+            ranks.together(lambda: self._objects(loader, stored, own))
             # The model goes last: its load is checked already, and undoing it would take a copy of it.
             ranks.together(plan.apply)
-            self._undo.pop_all()
+            self.undo.pop_all()
+        ranks.together(loader.finish)
+        if not foreign:
+            self._caveats += ranks.together(lambda: [*model.check(live, plan, weights), *loader.check()])
         self._restored += restore_found()
         ranks.together(lambda: gradients.restore(live, {**stored.gradients, **own.gradients}, own.zero_gradients))
         replicas.restore_sync_flags(live.model, own.ddp_syncs_buffers)
@@ -85,31 +102,35 @@ class Restore:
         restored = (model.describe(plan, stored.skipped), *self._restored)
         return LoadReport(self.path, restored, tuple(caveats), tuple(changes))
 
-    def _objects(self, stored: StoredState, own: RankState) -> None:
+    def _objects(self, loader: ObjectLoader, stored: StoredState, own: RankState) -> None:
         live, resharded = self.live, _is_resharded(stored, self.ranks)
-        self._undo.callback(random_state.restore, random_state.capture())
+        self.undo.callback(random_state.restore, random_state.capture())
         self._check_kinds(stored)
-        self._section(
-            "parameters", optimizers.loose_parameters(live, optimizers.parameters_of(live)), stored.parameters
-        )
+        loose = optimizers.loose_parameters(live, optimizers.parameters_of(live))
+        for name in self._matching("parameters", loose, stored.parameters):
+            loader.load("parameters", name, loose[name], stored.parameters[name], ())
         if not stored.optimizer_left_out:
-            self._section("optimizer", live.optimizers, stored.optimizer, optimizers.restore)
+            for name in self._matching("optimizer", live.optimizers, stored.optimizer):
+                loader.load_optimizer(name, stored.optimizer[name])
         elif live.optimizers:
             self._caveats.append("saved with save_optimizers=False, so the optimizer starts afresh")
-        for argument, targets, states in (
-            ("lr_scheduler", live.schedulers, stored.lr_scheduler),
-            ("components", live.components, stored.components),
-            ("hooks", live.run.hooks, stored.hooks),
-        ):
-            self._section(argument, targets, objects.placed(states, argument, stored.on_device, live.model))
+        sections = [
+            ("lr_scheduler", live.schedulers, stored.lr_scheduler, stored.on_device),
+            ("components", live.components, stored.components, stored.on_device),
+            ("hooks", live.run.hooks, stored.hooks, stored.on_device),
+        ]
         if own.random is not None or not resharded:
-            states = objects.placed(own.components, "components", own.on_device, live.model)
-            self._section("per_rank_components", live.per_rank_components, states)
+            sections.append(("per_rank_components", live.per_rank_components, own.components, own.on_device))
+        for argument, targets, states, on_device in sections:
+            for name in self._matching(argument, targets, states):
+                loader.load(argument, name, targets[name], states[name], on_device)
         if own.random is not None:
             random_state.restore(own.random)
             self._restored.append("random state")
         if live.run.position is not None:
-            live.run.position.resume(plain.decode(own.position), stored.progress, resharded=resharded)
+            with loader.blaming("the loader"):
+                position = plain.decode(own.position, scope_of(live))
+            live.run.position.resume(position, stored.progress, resharded=resharded)
             self._restored += ["data position"] if own.position else []
 
     def _check_kinds(self, stored: StoredState) -> None:
@@ -120,13 +141,8 @@ class Restore:
                     raise MismatchError(f"Cannot load {self.path}: {problem}. {optimizers.WEIGHTS_ALONE}")
                 self._caveats.append(problem)
 
-    def _section(
-        self,
-        argument: str,
-        targets: Mapping[str, Stateful],
-        states: Mapping[str, Any],
-        restore: Callable[[Any, Any, contextlib.ExitStack], None] = objects.restore,
-    ) -> None:
+    def _matching(self, argument: str, targets: Mapping[str, Stateful], states: Mapping[str, Any]) -> list[str]:
+        """The names that both sides have. Any other is refused, or noted."""
         problems = [f"the checkpoint lacks {label(argument, name)}" for name in targets if name not in states]
         problems += [f"nothing takes the stored {label(argument, name)}" for name in states if name not in targets]
         # Hooks come and go with the config, and that is no reason to refuse a resume.
@@ -136,16 +152,9 @@ class Restore:
                 "or strict=False to load those that match."
             )
         self._caveats += problems
-        for name in [name for name in targets if name in states]:
-            try:
-                restore(targets[name], plain.decode(states[name]), self._undo)
-            except TrainhooksError:
-                raise
-            except Exception as error:
-                raise MismatchError(
-                    f"Cannot load {self.path}: {label(argument, name)} refused its state: {error!r}"
-                ) from error
-            self._restored.append(label(argument, name))
+        names = [name for name in targets if name in states]
+        self._restored += [label(argument, name) for name in names]
+        return names
 
 
 def needs_every_rank(stored: StoredState, live: LiveState, ranks: Ranks) -> bool:
@@ -166,10 +175,12 @@ def _own_state(stored: StoredState, live: LiveState, ranks: Ranks) -> RankState:
         own = replace(
             own, position=first.position, zero_gradients=first.zero_gradients, buffers={}, ddp_syncs_buffers=()
         )
+        # The model's tensors are those of the first rank now.
+        own = replace(own, changed_tensors={**own.changed_tensors, "model": first.changed_tensors.get("model", {})})
     if needs_every_rank(stored, live, ranks):
         own = replace(own, gradients=gradients.averaged(stored.ranks))
     # The buffers are copied into the model's own.
-    return RankState(**{**plain.map_tensors(vars(replace(own, buffers={})), torch.clone), "buffers": own.buffers})
+    return RankState(**{**plain.map_tensors(vars(replace(own, buffers={})), quick_clone), "buffers": own.buffers})
 
 
 def _from_all_ranks(own: list[str], ranks: Ranks) -> list[str]:

@@ -3,26 +3,68 @@
 from __future__ import annotations
 
 import random
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from trainhooks.errors import UsageError
-from trainhooks.state.live import Stateful
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 def as_stateful(value: Any, name: str) -> Stateful:
-    if isinstance(value, (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)):
-        return GeneratorState(value)
+    if (stateful := as_part(value)) is not None:
+        return stateful
     if isinstance(value, torch.Tensor):
         return TensorState(value)
-    if not all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict")):
-        raise UsageError(f"{name} is a {type(value).__name__}, which lacks state_dict() or load_state_dict().")
-    stateful: Stateful = value
-    return stateful
+    if isinstance(value, (dict, list, set, deque)) and "components" in name.partition("[")[0]:
+        return ContainerState(value)
+    raise UsageError(f"{name} is a {type(value).__name__}, which lacks state_dict() or load_state_dict().")
+
+
+def as_part(value: Any) -> Stateful | None:
+    """What saves and loads this value in place, if it is a random generator or has the two methods itself."""
+    if isinstance(value, _GENERATORS):
+        return GeneratorState(value)
+    has_methods = all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
+    return value if has_methods and not isinstance(value, type) else None
+
+
+def as_given(stateful: Stateful) -> Any:
+    """The object that the user passed."""
+    if isinstance(stateful, ContainerState):
+        return stateful.container
+    return stateful.generator if isinstance(stateful, GeneratorState) else stateful
+
+
+@dataclass(frozen=True)
+class ContainerState:
+    """Lets a dict, a list, a set or a deque be a component."""
+
+    container: Any
+
+    def state_dict(self) -> Any:
+        kind = next((kind for kind in (dict, set) if isinstance(self.container, kind)), list)
+        return kind(self.container)
+
+    def load_state_dict(self, state: Any) -> None:
+        if type(state) is not type(self.state_dict()):
+            raise ValueError(f"it is a {type(self.container).__name__}, and the stored one a {type(state).__name__}")
+        self.container.clear()
+        if isinstance(state, list):
+            self.container.extend(state)
+        else:
+            self.container.update(state)
 
 
 @dataclass(frozen=True)

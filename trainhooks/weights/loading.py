@@ -1,5 +1,6 @@
 """Load a state dict into a model: check everything first, then change all of it or nothing."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from trainhooks.errors import MismatchError, UsageError
+from trainhooks.formats.declared import remedy
+from trainhooks.formats.plain import Unbuilt, leaves
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import identity, is_dense, is_dtensor, like, local_part
 from trainhooks.tensors.names import (
@@ -65,15 +68,30 @@ class LoadPlan:
         self._sources: dict[Hashable, str] = {}  # for each tensor of the model, the name of the value that fills it
         self._unregistered: list[str] = []  # taken by modules that keep no parameters or buffers, as quantized ones do
         self.mismatched: dict[str, Shapes] = {}
+        unknown = [name for name in self._values if name not in places.owners and places.hooked_prefix(name) is None]
+        self._derived = receivers.derived_keys(model, self._values, unknown)
         problems = [problem for name in places.tensors if name in self._values and (problem := self._pair(name))]
+        problems += [
+            f"{name!r} holds a {leaf.origin}, and that class is not declared. {remedy(leaf.origin)}."
+            for name, value in self._values.items()
+            if name in places.owners and not isinstance(value, torch.Tensor)
+            for leaf in [leaf for _, leaf in leaves(value) if isinstance(leaf, Unbuilt)][:1]
+        ]
         if len(problems) > 8:
             problems[8:] = [f"{len(problems) - 8} more keys cannot be loaded."]
         self._conclude(
             [name for name in places.owners if name not in self._values],
-            [name for name in self._values if name not in places.owners],
+            [name for name in self._values if name not in places.owners and name not in self._derived],
             problems,
             settled=lambda name: places.hooked_prefix(name) is None,
         )
+
+    @property
+    def by_own_code(self) -> list[str]:
+        """The loaded names whose values went through the model's own code, and were not just copied in."""
+        places, derived = self._places, set(self._derived)
+        copied = {name for name in places.tensors if places.hooked_prefix(name) is None} | derived
+        return [name for name in self.loaded if name not in copied]
 
     def _pair(self, name: str) -> str | None:
         """Take the value for one of the model's tensors, or say why it cannot be taken."""
@@ -109,7 +127,7 @@ class LoadPlan:
             and not (name in owners and receivers.is_optional(name, owners[name], self._metadata))
         ]
         untouched = {*unfilled, *self.mismatched}
-        self.loaded = [name for name in (*owners, *self._unregistered) if name not in untouched]
+        self.loaded = [name for name in (*owners, *self._unregistered, *self._derived) if name not in untouched]
 
         missing = not_ignored(filter(settled, self.missing), rules.ignore_missing)
         # An ignore pattern may spell a key as the file does, or without its wrappers.
@@ -148,7 +166,9 @@ class LoadPlan:
         under_hooks = [module for root in places.hooked.values() for _, module in walk(root)]
         backup = receivers.Backup([*risky.values(), *under_hooks])
         name = ""
+        undo = contextlib.ExitStack()
         try:
+            self._load_derived(undo)
             for name in [name for name, owner in copies.items() if id(owner) in risky]:
                 self._copy(name)
             for name, owner in extras.items():
@@ -158,6 +178,7 @@ class LoadPlan:
                 self._load_hooked()
         except BaseException as error:
             backup.restore()
+            undo.close()
             if isinstance(error, MismatchError) or not isinstance(error, Exception):
                 raise
             culprit = f"Loading {name!r}" if name else "A module's own loading code"
@@ -166,6 +187,18 @@ class LoadPlan:
         for name, owner in copies.items():
             if id(owner) not in risky:
                 self._copy(name)
+
+    def _load_derived(self, undo: contextlib.ExitStack) -> None:
+        stuck = receivers.fill_derived(self._model, {name: self._values[name] for name in self._derived}, undo)
+        if refused := not_ignored(stuck, self._rules.ignore_unexpected):
+            raise refusal(
+                [
+                    f"The model has other values for {summarise(refused)}, which its layers save but cannot load. "
+                    "Build those layers from the same weights, and quantize them with the same settings."
+                ]
+            )
+        self.unexpected += stuck
+        self.loaded = [name for name in self.loaded if name not in stuck]
 
     def _copy(self, name: str) -> None:
         with torch.no_grad():

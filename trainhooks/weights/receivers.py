@@ -1,5 +1,6 @@
 """Survey a model for a load: where each value goes, and which modules run code of their own to take it."""
 
+import contextlib
 import copy
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
@@ -15,13 +16,24 @@ from trainhooks.compat.torch_modules import (
     buffer_table,
     child_table,
     has_own_loading,
+    has_own_saving,
     parameter_table,
     run_fsdp2_load_hooks,
     set_metadata,
     unsaved_buffers,
 )
+from trainhooks.tensors.equality import same_bits
 from trainhooks.tensors.identity import is_dtensor, like, local_part
-from trainhooks.tensors.names import children, path_unwrapper, rename_owner, unwrap, walk, wrapped_name
+from trainhooks.tensors.names import (
+    children,
+    path_unwrapper,
+    rename_owner,
+    unwrap,
+    unwrapped_state_dict,
+    walk,
+    wrapped_name,
+)
+from trainhooks.tensors.subclasses import host_copy
 
 EXTRA_STATE = "_extra_state"
 
@@ -99,6 +111,30 @@ def obstacle(value: object, receiver: torch.Tensor) -> str | None:
     return None
 
 
+def derived_keys(model: Module, values: Mapping[str, Any], unknown: Iterable[str]) -> list[str]:
+    """Those of the ``unknown`` keys that the model saves itself, as a 4-bit layer does its weight's scales."""
+    names = [name for name in unknown if isinstance(values[name], torch.Tensor)]
+    # Asking for a state dict may be costly or a collective, so only a layer that adds to it is reason to.
+    saved = unwrapped_state_dict(model) if names and any(has_own_saving(part) for _, part in walk(model)) else {}
+    return [name for name in names if isinstance(saved.get(name), torch.Tensor)]
+
+
+def fill_derived(model: Module, values: Mapping[str, torch.Tensor], undo: contextlib.ExitStack) -> list[str]:
+    """Write to the tensors that the state dict shows. Returns the keys for which it showed only a copy."""
+
+    def different() -> dict[str, torch.Tensor]:
+        held = unwrapped_state_dict(model) if values else {}
+        return {name: held[name] for name, value in values.items() if not same_bits(held[name], value)}
+
+    if not (wrong := different()):
+        return []
+    for name, tensor in wrong.items():
+        if tensor.shape == values[name].shape:
+            undo.callback(tensor.detach().copy_, host_copy(tensor))
+            tensor.detach().copy_(values[name])
+    return [name for name, held in different().items() if not same_bits(held, values[name].to(held.dtype))]
+
+
 def reshard(model: Module) -> None:
     """Make FSDP2 put its shards back where a forward pass left gathered copies, as it does before torch's load."""
     for _, module in walk(model):
@@ -167,8 +203,7 @@ class Backup:
     def _copy(tensor: torch.Tensor) -> torch.Tensor | None:
         if is_lazy(tensor) or tensor.is_meta:
             return None
-        saved: torch.Tensor = local_part(tensor).detach().to("cpu", copy=True)
-        return saved
+        return host_copy(local_part(tensor).detach())
 
     def restore(self) -> None:
         """Put everything back, in the same objects and the same memory."""

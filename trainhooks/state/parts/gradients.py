@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,11 +24,15 @@ from trainhooks.tensors.names import walk
 class GradientWatch:
     """Notes one gradient at each optimizer step. While that one is untouched, no backward pass has come since."""
 
-    def __init__(self, optimizers: Iterable[Any], stack: contextlib.ExitStack) -> None:
+    def __init__(self, live: LiveState, stack: contextlib.ExitStack) -> None:
         self._used: dict[int, tuple[torch.Tensor, weakref.ref[torch.Tensor], int]] = {}
-        for optimizer in map(plain_optimizer, optimizers):
+        for optimizer in map(plain_optimizer, live.optimizers.values()):
             if takes_step_hooks(optimizer):
                 stack.callback(optimizer.register_step_post_hook(self._note).remove)
+        for item in (*live.components.values(), *live.per_rank_components.values()):
+            if isinstance(item, torch.amp.GradScaler) and item.is_enabled() and "step" not in vars(item):
+                vars(item)["step"] = _NotingStep(item, self._note)
+                stack.callback(vars(item).pop, "step")
 
     def are_spent(self, optimizer: Any) -> bool:
         if (used := self._used.get(id(plain_optimizer(optimizer)))) is None:
@@ -42,6 +47,23 @@ class GradientWatch:
                 if (gradient := parameter.grad) is not None:
                     self._used[id(optimizer)] = parameter, weakref.ref(gradient), write_count(gradient)
                     return
+
+
+@dataclass(frozen=True)
+class _NotingStep:
+    """A scaler's ``step``. After an overflow it never calls the optimizer, and yet the gradients are spent."""
+
+    scaler: Any
+    note: Callable[[Any], None]
+
+    def __call__(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = type(self.scaler).step(self.scaler, optimizer, *args, **kwargs)
+        self.note(plain_optimizer(optimizer))
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled or copied scaler has nothing to do with this run.
+        return functools.partial, (type(self.scaler).step, self.scaler)
 
 
 @dataclass(frozen=True)
@@ -100,8 +122,13 @@ def restore(live: LiveState, pending: Mapping[str, torch.Tensor], zeros: Iterabl
     zero = set(zeros)
     for parameters in parameters_of(live).values():
         for name, parameter in parameters.items():
-            gradient = like(pending.get(name), parameter)
-            if gradient is None:
-                parameter.grad = torch.zeros_like(parameter) if name in zero else None
+            gradient, old = like(pending.get(name), parameter), parameter.grad
+            if gradient is None and name not in zero:
+                parameter.grad = None
+            # A captured graph, and DDP's buckets, go on writing to the tensor that is there.
+            elif old is not None and not old.is_sparse and not (gradient is not None and gradient.is_sparse):
+                old.detach().copy_(torch.zeros_like(old) if gradient is None else gradient)
+            elif gradient is None:
+                parameter.grad = torch.zeros_like(parameter)
             else:
-                parameter.grad = gradient if is_dtensor(gradient) else gradient.to(parameter.device)
+                parameter.grad = gradient if is_dtensor(gradient) else gradient.to(parameter.device, parameter.dtype)

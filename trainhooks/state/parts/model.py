@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from trainhooks.errors import MismatchError
 from trainhooks.formats import plain
 from trainhooks.ranks import Ranks
+from trainhooks.state.checks import outcome
+from trainhooks.state.checks.differences import differences
 from trainhooks.state.frozen_base import check_base
 from trainhooks.state.live import LiveState
-from trainhooks.tensors.names import unwrapped_state_dict
+from trainhooks.state.structure import tensors
+from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.loading import LoadPlan, plan_load
 from trainhooks.weights.mismatches import summarise
 
@@ -40,6 +46,38 @@ def plan(
             ) from error
 
     return ranks.together(check)
+
+
+def rebuild_for_weights(live: LiveState, weights: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
+    """A buffer that this job keeps resizing had another size in an earlier checkpoint, such as its best."""
+    changed = live.built.blueprints["model"].changes(unwrapped_state_dict(live.model))[0] if live.built else {}
+    buffers = unwrapped_buffers(live.model)
+    resized = [
+        name
+        for name in changed
+        if name in buffers
+        and isinstance(weights.get(name), torch.Tensor)
+        and weights[name].shape != buffers[name].shape
+    ]
+    changes = {name: tensors.as_stored(weights[name], new_dtype=False) for name in resized}
+    tensors.rebuild(live.model, weights, changes, undo)
+
+
+def recast_parameters(live: LiveState, weights: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The parameters to which this launch gives another dtype than the saved job had."""
+    parameters = unwrapped_parameters(live.model).items()
+    return {
+        name: value for name, value in parameters if getattr(weights.get(name), "dtype", value.dtype) != value.dtype
+    }
+
+
+def check(live: LiveState, done: LoadPlan, weights: Mapping[str, Any]) -> list[str]:
+    """A caveat for what the model's own loading code has not restored. The rest was copied in, and is known."""
+    names = [name for name in done.by_own_code if name in weights]
+    held = unwrapped_state_dict(live.model) if names else {}
+    stored, now = ({name: side[name] for name in names if name in held} for side in (weights, held))
+    found = differences(plain.encode(stored, "model"), plain.encode(now, "model"), ("model",))
+    return outcome.describe([item for item in found if not item.is_cast], "its module's own loading code")
 
 
 def describe(done: LoadPlan, skipped: Mapping[str, str]) -> str:

@@ -3,53 +3,87 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from trainhooks.formats import plain
-from trainhooks.state.live import Stateful, label
+from trainhooks.formats.scope import Scope
+from trainhooks.state.checks import identities
+from trainhooks.state.checks.differences import differences
+from trainhooks.state.live import LiveState, Stateful, label, scope_of
 from trainhooks.tensors.identity import is_dtensor
+from trainhooks.tensors.subclasses import host_copy, map_inner
+from trainhooks.weights.receivers import survey
 
 
-def capture(objects: Mapping[str, Stateful], argument: str) -> dict[str, Any]:
-    return {name: plain.encode(value.state_dict(), label(argument, name)) for name, value in objects.items()}
+def capture(objects: Mapping[str, Stateful], argument: str, scope: Scope) -> dict[str, Any]:
+    return {name: plain.encode(value.state_dict(), label(argument, name), scope) for name, value in objects.items()}
 
 
-def restore(target: Stateful, value: Any, undo: contextlib.ExitStack) -> None:
-    before = copy_of_state(target)
+class Spare:
+    """A copy of an object's state. It is kept on the host, since a device may have no room for a second EMA."""
 
-    def take_back() -> None:
-        # An object that cannot load even its own state must not hide the first error, or stop the others.
-        with contextlib.suppress(Exception):
-            target.load_state_dict(plain.decode(before))
+    def __init__(self, live: LiveState, name: str, target: Stateful) -> None:
+        self._live, self._name, self._target = live, name, target
+        self.scope, self._devices = scope_of(live), dict[int, torch.device]()
+        self._state = plain.map_tensors(plain.encode(target.state_dict(), name, self.scope), self._copied)
 
-    undo.callback(take_back)
-    target.load_state_dict(value)
+    def put_back(self) -> None:
+        """Undo any change since, and leave the object with the same lists, dicts and tensors as it had."""
+        scope = scope_of(self._live)
+        if not any(differences(self._state, plain.encode(self._target.state_dict(), self._name, scope), ())):
+            return
+        state = self._state if takes_copies(self._target) else plain.map_tensors(self._state, self._returned)
+        self._target.load_state_dict(plain.decode(state, self.scope))
+        plain.encode(self._target.state_dict(), self._name, scope := scope_of(self._live))
+        identities.keep({self._name: self._target}, self.scope.values(), scope)
+
+    def _copied(self, tensor: torch.Tensor) -> torch.Tensor:
+        copy = tensor.clone() if is_dtensor(tensor) else host_copy(tensor)
+        self._devices[id(copy)] = tensor.device
+        return copy
+
+    def _returned(self, copy: torch.Tensor) -> torch.Tensor:
+        return copy if is_dtensor(copy) else map_inner(copy, lambda inner: inner.to(self._devices[id(copy)]))
 
 
-def copy_of_state(item: Stateful) -> Any:
-    """Encoded, and sharing nothing with the object."""
-    return copy.deepcopy(plain.encode(item.state_dict(), "state"))
+def restore(live: LiveState, name: str, target: Stateful, stored: Any, undo: contextlib.ExitStack) -> Scope:
+    """Load the object, and return what it held before."""
+    spare = Spare(live, name, target)
+    undo.callback(_quietly, spare.put_back)
+    target.load_state_dict(plain.decode(stored, spare.scope))
+    return spare.scope
+
+
+def _quietly(take_back: Callable[[], None]) -> None:
+    # An object that cannot load even its own state must not hide the first error, or stop the others.
+    with contextlib.suppress(Exception):
+        take_back()
+
+
+def takes_copies(target: object) -> bool:
+    """Whether this is a module whose load only copies values into its tensors. It needs no spare, and no owned copy."""
+    if not isinstance(target, Module) or type(target).state_dict is not Module.state_dict:
+        return False
+    places = survey(target)
+    return not places.hooked and len(places.tensors) == len(places.owners) == len(target.state_dict())
 
 
 def on_device(sections: Mapping[str, Any]) -> list[str]:
     """The key paths of the tensors that are not on the CPU."""
-    tensors = ((path, value) for path, value in plain.leaves(sections) if isinstance(value, torch.Tensor))
-    return [plain.describe(path) for path, value in tensors if not value.is_cpu]
+    return [plain.describe(path) for path, value in plain.tensors(sections) if not value.is_cpu]
 
 
-def placed(states: Mapping[str, Any], section: str, paths: Collection[str], model: Module) -> Mapping[str, Any]:
+def placed(state: Any, path: plain.KeyPath, paths: Collection[str], model: Module) -> Any:
     """Files hold CPU tensors. Those whose ``paths`` were on an accelerator go to the model's."""
     device = next((value.device for value in model.parameters()), None)
     if not paths or device is None:
-        return states
+        return state
     wanted = set(paths)
-    moved = {id(value) for path, value in plain.leaves(states, (section,)) if plain.describe(path) in wanted}
-    result: Mapping[str, Any] = plain.map_tensors(
-        states, lambda tensor: tensor.to(device) if id(tensor) in moved and not is_dtensor(tensor) else tensor
+    moved = {id(value) for inner, value in plain.tensors(state, path) if plain.describe(inner) in wanted}
+    return plain.map_tensors(
+        state, lambda tensor: tensor.to(device) if id(tensor) in moved and not is_dtensor(tensor) else tensor
     )
-    return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,11 +10,12 @@ import torch
 from trainhooks.compat.training import mark_as_stepped
 from trainhooks.errors import MismatchError
 from trainhooks.formats import plain
+from trainhooks.formats.scope import Scope
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState, Stateful, label
 from trainhooks.state.parts import objects
 from trainhooks.state.wrappers import TensorState
-from trainhooks.tensors.identity import identity, is_dtensor
+from trainhooks.tensors.identity import identity
 from trainhooks.tensors.names import unwrapped_parameters
 from trainhooks.weights.mismatches import summarise
 
@@ -25,29 +25,15 @@ WEIGHTS_ALONE = "Use the same kind, or start a new folder with resume_from and l
 Parameters = Mapping[str, Mapping[str, torch.Tensor]]
 
 
-def capture(live: LiveState, ranks: Ranks) -> dict[str, Any]:
+def capture(live: LiveState, ranks: Ranks, scope: Scope) -> dict[str, Any]:
     states: dict[str, Any] = {}
     for name, optimizer in live.optimizers.items():
-        if (zero := _zero_redundancy(optimizer)) is not None:
+        if (zero := zero_redundancy(optimizer)) is not None:
             # Its state_dict is that of the latest consolidation, however old, and only the receiver has one.
             zero.consolidate_state_dict(to=ranks.leader)
-        states |= objects.capture({name: optimizer}, "optimizer") if zero is None or ranks.is_leader else {name: {}}
+        has_state = zero is None or ranks.is_leader
+        states |= objects.capture({name: optimizer}, "optimizer", scope) if has_state else {name: {}}
     return states
-
-
-def restore(optimizer: Any, value: Any, undo: contextlib.ExitStack) -> None:
-    zero = _zero_redundancy(optimizer)
-    # A ZeroRedundancyOptimizer has its own part in an inner optimizer, and its settings outside.
-    holder = optimizer if zero is None else zero.optim
-    # An optimizer replaces its tensors rather than writing into them, so the old ones need no copy.
-    undo.callback(_load, holder, plain.map_tensors(holder.state_dict(), lambda tensor: tensor))
-    if zero is None:
-        _load(optimizer, value)
-        return
-    undo.callback(setattr, zero, "param_groups", zero.param_groups)
-    zero.load_state_dict(value)
-    # The load leaves a second copy of the state there, which no step updates.
-    zero.state.clear()
 
 
 def mark_all_as_stepped(live: LiveState) -> None:
@@ -86,7 +72,7 @@ def loose_parameters(live: LiveState, parameters: Parameters) -> dict[str, State
     }
     components = (*live.components.values(), *live.per_rank_components.values()) if loose else ()
     states = [component.state_dict() for component in components]
-    held = {identity(leaf) for _, leaf in plain.leaves(states)}
+    held = {identity(leaf) for _, leaf in plain.tensors(states)}
     return {name: TensorState(value) for name, value in loose.items() if identity(value) not in held}
 
 
@@ -137,9 +123,10 @@ def aligned(
         shapes = [getattr(stored["state"].get(index, {}).get("exp_avg"), "shape", None) for index in indices]
     elif stored_shapes.keys() == parameters.keys():
         by_name = dict(zip(stored_shapes, indices, strict=True))
-        wanted = iter([by_name[key] for key in parameters])
-        groups = [{**group, "params": [next(wanted) for _ in group["params"]]} for group in stored["param_groups"]]
-        stored, shapes = {**stored, "param_groups": groups}, [stored_shapes[key] for key in parameters]
+        if list(stored_shapes) != list(parameters):
+            moved = {by_name[key]: index for key, index in zip(parameters, indices, strict=True)}
+            stored = {**stored, "state": {moved.get(index, index): value for index, value in stored["state"].items()}}
+        shapes = [stored_shapes[key] for key in parameters]
     else:
         shapes = list(stored_shapes.values())
     wrong = [
@@ -161,24 +148,12 @@ def states_by_parameter(stored: Any, optimizer: Any) -> Iterator[tuple[torch.Ten
                     yield parameter, stored["state"][index]
 
 
-def _load(optimizer: Any, stored: Any) -> None:
-    before = list(getattr(optimizer, "param_groups", ()))
-    optimizer.load_state_dict(stored)
-    # torch casts state to its parameter's dtype, which would round float32 moments of bfloat16 weights.
-    for parameter, values in states_by_parameter(stored, optimizer):
-        live = optimizer.state[parameter]
-        for key, value in values.items():
-            loaded = live.get(key)
-            if isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
-                live[key] = value if is_dtensor(value) else value.to(loaded.device)
-    # A learning rate that is a tensor stays on its device.
-    for old, group in zip(before, getattr(optimizer, "param_groups", ()), strict=False):
-        for key, value in group.items():
-            if isinstance(value, torch.Tensor) and isinstance(old.get(key), torch.Tensor):
-                group[key] = value.to(old[key].device)
+def is_partitioned(optimizer: Any) -> bool:
+    """Whether each rank holds a part of its state, so that ``state_dict`` is not for any rank to call."""
+    return zero_redundancy(optimizer) is not None
 
 
-def _zero_redundancy(optimizer: Any) -> Any:
+def zero_redundancy(optimizer: Any) -> Any:
     """The ZeroRedundancyOptimizer that this is or wraps, if any. Importing the class would take too long."""
     inner = plain_optimizer(optimizer)
     return inner if hasattr(inner, "consolidate_state_dict") else None

@@ -1,0 +1,1 @@
+"""Changes that a job makes to its own structure: noticed at a save, and made again or warned of."""
