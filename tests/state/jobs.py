@@ -51,8 +51,11 @@ class Job:
         objects = {"optimizer": self.optimizer, "lr_scheduler": self.scheduler, "components": self.components}
         return th.Run(folder, model=self.model, hooks=hooks, **objects, **arguments)
 
+    def data(self):
+        return torch.randn(3, 5, self.width, generator=torch.Generator().manual_seed(1))
+
     def train(self, folder, stop=None, **arguments):
-        data = torch.randn(3, 5, self.width, generator=torch.Generator().manual_seed(1))
+        data = self.data()
         try:
             with self.open(folder, [StopAt(stop), th.CheckpointHook(every_steps=100)], **arguments) as self.run:
                 for epoch in self.run.epochs(3):
