@@ -85,21 +85,44 @@ def test_script_that_registers_everything_is_exact_at_each_kind_of_stop(check):
         ("no_scheduler", 1, "learning_rate", 3, "lr_scheduler=scheduler"),
         ("no_ema", 1, "weights", 2, "components={'ema': ema}"),
         ("no_generators", 6, "batch", 7, "Pass that generator"),
-        ("no_optimizer", 1, "weights", 2, "optimizer=optimizer"),
-        ("meter_forgets", 1, "per_rank_components.meter", 2, "load_state_dict"),
-        ("hook_forgets", 1, "hooks.Counter", 2, "load_state_dict"),
-        ("stays_in_eval", 6, "random.torch", 7, "model.train()"),
-        ("freezes_once", 6, "weights", 7, "epoch >= 3"),
+        ("no_optimizer no_audit", 1, "weights", 2, "optimizer=optimizer"),
+        ("meter_forgets no_audit", 1, "per_rank_components.meter", 2, "load_state_dict"),
+        ("hook_forgets no_audit", 1, "hooks.Counter", 2, "load_state_dict"),
+        ("stays_in_eval no_audit", 6, "random.torch", 7, "model.train()"),
+        ("freezes_once no_audit", 6, "weights", 7, "epoch >= 3"),
         ("draws_late", 1, "random.torch", 2, "last"),
         ("own_batches", 1, "random.torch", 2, "run.batches"),
         ("own_epochs", 6, "position", 12, "run.epochs"),
     ],
 )
 def test_planted_mistake_is_found_and_named(check, mistake, stop, name, step, remedy):
-    result = check(mistake, options=["--at-steps", str(stop)])
+    result = check(*mistake.split(), options=["--at-steps", str(stop)])
     assert result["verdict"] == "not_exact", result
     assert (result["difference"]["name"], result["difference"]["step"]) == (name, step)
     assert remedy in result["remedy"]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "name", "key", "cause"),
+    [
+        ("resets_meter", "per_rank_components.meter", "total", "'total' was restored, and then reset"),
+        ("bumps_meter", "per_rank_components.meter", "total", "'total' was restored, and then changed"),
+        ("counts_late", "per_rank_components.meter", "total", "in code that a resume skips"),
+        ("counts_calls no_audit", "weights", "0.weight", "was different before that: model.1.calls."),
+        ("iterates", "weights", "0.weight", "The audit could not bring back model.1.numbers."),
+    ],
+)
+def test_first_key_that_differs_is_named_with_what_became_of_it(check, mistake, name, key, cause):
+    result = check(*mistake.split(), options=["--steps", "4", "--at-steps", "2"])
+    assert (result["difference"]["name"], result["difference"]["key"]) == (name, key)
+    assert f"(key {key!r}" in result["summary"]
+    assert cause in result["cause"]
+
+
+def test_findings_of_the_audit_are_passed_on_once_even_if_they_did_no_harm(run, python):
+    status, out, _ = run("--steps", "3", "--at-steps", "2", "--", *python, TRAIN, "{run_dir}", "iterates_idly")
+    assert (status, out.count("Audit: ")) == (0, 1)
+    assert "Audit: model.1.numbers has changed" in out
 
 
 def test_report_tells_where_it_stopped_what_differed_and_what_to_do(run, python):
@@ -281,7 +304,8 @@ def test_mistake_on_one_rank_is_found_under_torchrun(run, torchrun):
     command = [*torchrun, TRAIN, "{run_dir}", "no_generators_on_rank_1"]
     status, out, err = run("--json", "--steps", "6", "--at-epochs", "1", "--", *command)
     assert status == 1, err
-    assert json.loads(out)["difference"] == {"name": "batch", "step": 5, "stage": "batch", "rank": 1, "also": []}
+    place = {"step": 5, "stage": "batch", "rank": 1}
+    assert json.loads(out)["difference"] == {"name": "batch", "key": None, **place, "also": []}
 
 
 def test_crash_under_torchrun_shows_the_error_of_the_worker(run, torchrun):

@@ -106,6 +106,8 @@ def _show(finding: Finding, trial: Trial) -> None:
     if finding.advice is not None:
         console.say(f"Likely cause: {finding.advice.cause}")
         console.say(f"Remedy: {finding.advice.remedy}", "bold")
+    for message in trial.told.values():
+        console.say(f"Audit: {message}", "yellow")
     for note in trial.notes:
         console.say(f"Note: {note}", "yellow")
     for line in _quoted(finding.output):
@@ -124,6 +126,7 @@ def _as_json(finding: Finding, trial: Trial, kept: Path | None) -> dict[str, Any
         "difference": difference
         and {
             "name": difference.names[0],
+            "key": difference.key,
             "step": difference.step,
             "stage": difference.expected.stage,
             "rank": difference.rank,
@@ -131,6 +134,7 @@ def _as_json(finding: Finding, trial: Trial, kept: Path | None) -> dict[str, Any
         },
         "cause": advice and advice.cause,
         "remedy": advice and advice.remedy,
+        "audit": list(trial.told.values()),
         "notes": trial.notes,
         "output": finding.output,
         "stops": [{"stage": stop.stage, "step": stop.step, "epoch": stop.epoch} for stop in trial.stops],

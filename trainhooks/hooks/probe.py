@@ -8,10 +8,13 @@ from __future__ import annotations
 import json
 import os
 import sys
+import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from trainhooks.errors import UsageError
 from trainhooks.hooks.hook import Hook
@@ -19,11 +22,11 @@ from trainhooks.hooks.hook import Hook
 if TYPE_CHECKING:
     from trainhooks.folder.catalogue import Checkpoint
     from trainhooks.hooks.context import HookContext
-    from trainhooks.state.training import TrainingState
 
 PLAN_VARIABLE = "TRAINHOOKS_CHECK_RESUME"
+# Among the keys of a record, what is in no state dict. It explains a difference, and is none by itself.
+ATTRIBUTES = "attributes"
 _STOP_STATUS = 75
-_MAX_BATCH_DEPTH = 12
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,8 @@ class Record:
 
     The stages ``batch``, ``step``, ``epoch`` and ``end`` come once in the life of a run, so their ``values`` must not
     depend on where it was stopped. Their ``clues`` may differ with no harm, and only explain. The stages ``open``,
-    ``refused``, ``again``, ``load``, ``stopped`` and ``error`` tell what became of the launch, in ``text``.
+    ``refused``, ``again``, ``load``, ``stopped`` and ``error`` tell what became of the launch, in ``text``. The
+    ``values`` of ``audit`` are its new findings, by subject.
     """
 
     stage: str
@@ -56,6 +60,18 @@ class Record:
     values: dict[str, str] = field(default_factory=dict)
     clues: dict[str, str] = field(default_factory=dict)
     text: str = ""
+    # A file, an offset and a size. The keys of a large model would not fit in memory for every step.
+    keys_at: tuple[str, int, int] | None = None
+
+    def keys_of(self, name: str) -> dict[str, str]:
+        """The fingerprint of each key within one of the ``values``."""
+        if self.keys_at is None:
+            return {}
+        path, offset, size = self.keys_at
+        with open(path, "rb") as file:
+            file.seek(offset)
+            keys: dict[str, str] = json.loads(zlib.decompress(file.read(size))).get(name, {})
+        return keys
 
 
 class Probe(Hook):
@@ -68,6 +84,7 @@ class Probe(Hook):
         self._plan = plan
         self._context: HookContext | None = None
         self._steps = 0
+        self._told: set[str] = set()
         self._step_has_begun = self._stopping = False
 
     @classmethod
@@ -90,7 +107,7 @@ class Probe(Hook):
         self._write(context, "open", text=context.directory)
 
     def after_load(self, context: HookContext) -> None:
-        self._write(context, "load", text=context.resumed_from or "")
+        self._observe(context, "load", {}, text=context.resumed_from or "")
 
     def before_batch(self, context: HookContext, batch: Any) -> None:
         # The state as a step begins tells a cause from its effects, which all differ by the step's end.
@@ -108,6 +125,7 @@ class Probe(Hook):
         self._stop_at(context, context.progress.epoch, self._plan.stop_at_epoch)
 
     def after_save(self, context: HookContext, checkpoint: Checkpoint) -> None:
+        self._pass_on_findings(context)
         if self._stopping and checkpoint.progress == context.progress:
             self._write(context, "stopped", text=checkpoint.path)
 
@@ -115,6 +133,8 @@ class Probe(Hook):
         self._observe(context, "end", {})
 
     def close(self) -> None:
+        if self._context is not None:
+            self._pass_on_findings(self._context)
         if self._context is not None and isinstance(error := sys.exc_info()[1], Exception):
             self._write(self._context, "error", text=f"{type(error).__name__}: {error}")
 
@@ -123,19 +143,45 @@ class Probe(Hook):
             self._stopping = True
             context.request_stop("check-resume", exit_code=_STOP_STATUS)
 
-    def _observe(self, context: HookContext, stage: str, data: Mapping[str, Any], *, whole_state: bool = True) -> None:
+    def _observe(
+        self, context: HookContext, stage: str, data: Mapping[str, Any], *, whole_state: bool = True, text: str = ""
+    ) -> None:
         from trainhooks.data import random_state
+        from trainhooks.hooks.observation import by_key, fingerprint, learning_rates, state_by_key
+        from trainhooks.state.training import live_state
 
         self._step_has_begun = False
-        seen = {**data, **{f"random.{name}": value for name, value in random_state.capture().items()}}
+        values = {f"random.{name}": fingerprint(value) for name, value in random_state.capture().items()}
+        live, metrics = live_state(context.state), context.metrics if stage in ("step", "epoch") else {}
         # A user's state_dict, or a batch that loads lazily, may draw.
         with random_state.preserved():
-            values = {name: _fingerprint(value) for name, value in seen.items()}
-            values |= _state_values(context.state) if whole_state else {}
-            clues = _model_clues(context.state)
-            if stage in ("step", "epoch"):
-                clues |= {f"metrics.{name}": _fingerprint(value) for name, value in context.metrics.items()}
-        self._write(context, stage, values=values, clues=clues)
+            keys, attributes = state_by_key(live) if whole_state else ({}, {})
+            keys |= {name: by_key(value) for name, value in data.items()}
+            values |= learning_rates(live) if whole_state else {}
+            clues = {f"metrics.{name}": fingerprint(value) for name, value in metrics.items()}
+        values |= {
+            name: xxhash.xxh3_128_hexdigest(json.dumps(own, sort_keys=True).encode()) for name, own in keys.items()
+        }
+        keys_at = self._write_keys(context, {**keys, ATTRIBUTES: attributes})
+        self._write(context, stage, values=values, clues=clues, text=text, keys_at=keys_at)
+
+    def _write_keys(self, context: HookContext, keys: Mapping[str, Mapping[str, str]]) -> tuple[str, int, int]:
+        # The verdict rests on the whole fingerprints. These only name a key, so short ones will do.
+        short = {
+            name: {key: f"{zlib.crc32(value.encode(errors='replace')):x}" for key, value in own.items()}
+            for name, own in keys.items()
+        }
+        with self._trace(context).with_suffix(".keys").open("ab") as file:
+            return file.name, file.tell(), file.write(zlib.compress(json.dumps(short).encode()))
+
+    def _pass_on_findings(self, context: HookContext) -> None:
+        from trainhooks.state.training import live_state
+
+        audit = live_state(context.state).run.audit
+        messages = audit.findings.messages if audit else {}
+        if new := {subject: text for subject, text in messages.items() if subject not in self._told}:
+            self._told.update(new)
+            self._write(context, "audit", values=new)
 
     def _trace(self, context: HookContext) -> Path:
         return Path(self._plan.traces, f"{context.rank}.jsonl")
@@ -145,62 +191,3 @@ class Probe(Hook):
         # Closed after each line: a launcher kills the other ranks as soon as one has stopped.
         with self._trace(context).open("a") as trace:
             trace.write(json.dumps(asdict(record)) + "\n")
-
-
-def _state_values(state: TrainingState) -> dict[str, str]:
-    from trainhooks.formats import plain
-    from trainhooks.state.live import scope_of
-    from trainhooks.state.training import live_state
-    from trainhooks.tensors.names import unwrapped_buffers, unwrapped_state_dict
-
-    values, live = {}, live_state(state)
-    for name, optimizer in live.optimizers.items():
-        rates = [group["lr"] for group in getattr(optimizer, "param_groups", ()) if group.get("lr") is not None]
-        values[_dotted("learning_rate", name)] = ", ".join(repr(float(rate)) for rate in rates)
-    sections: dict[str, Mapping[str, Any]] = {
-        "lr_scheduler": live.schedulers,
-        "components": live.components,
-        "per_rank_components": live.per_rank_components,
-        "hooks": live.run.hooks,
-        "optimizer": live.optimizers,
-    }
-    for section, objects in sections.items():
-        for name, owner in objects.items():
-            # In the form in which it is stored, so that a harmless change of type is no difference.
-            values[_dotted(section, name)] = _fingerprint(plain.encode(owner.state_dict(), name, scope_of(live)))
-    tensors, buffers = unwrapped_state_dict(state.model), set(unwrapped_buffers(state.model))
-    values["weights"] = _fingerprint({name: value for name, value in tensors.items() if name not in buffers})
-    values["buffers"] = _fingerprint({name: value for name, value in tensors.items() if name in buffers})
-    return values
-
-
-def _model_clues(state: TrainingState) -> dict[str, str]:
-    """What shapes a step, and is in no state dict."""
-    return {
-        "training": _fingerprint(bytes(module.training for module in state.model.modules())),
-        "requires_grad": _fingerprint(bytes(parameter.requires_grad for parameter in state.model.parameters())),
-    }
-
-
-def _dotted(section: str, name: str) -> str:
-    return f"{section}.{name}" if name else section
-
-
-def _fingerprint(value: Any, within: tuple[int, ...] = ()) -> str:
-    """Of any value at all. A part with no stable form, such as a lock or an open file, counts by its type alone."""
-    from trainhooks.tensors.fingerprints import local_fingerprint
-
-    if id(value) in within or len(within) > _MAX_BATCH_DEPTH:
-        return type(value).__name__
-    try:
-        return local_fingerprint(value)
-    except Exception:  # An object's own __reduce__ may raise anything.
-        if isinstance(value, list | tuple):
-            parts: Mapping[Any, Any] = dict(enumerate(value))
-        elif isinstance(value, Mapping):
-            parts = value
-        else:
-            slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
-            parts = {name: getattr(value, name, None) for name in slots} | dict(getattr(value, "__dict__", {}))
-        prints = {str(name): _fingerprint(part, (*within, id(value))) for name, part in parts.items()}
-        return local_fingerprint([type(value).__name__, prints])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from trainhooks.hooks.probe import Record
 from trainhooks.resume_check.compare import POSITION, Difference, kind_of
+from trainhooks.resume_check.evidence import Evidence, Fate
 
 _SUBJECTS = {
     POSITION: "the position in the loop",
@@ -22,6 +23,8 @@ _SUBJECTS = {
     "optimizer": "the optimizer's state",
 }
 _SEEDS = {"python": "random.seed", "numpy": "numpy.random.seed"}
+_ROOTS = ("model", "optimizer", "lr_scheduler", "components", "per_rank_components", "hooks")
+_MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,12 @@ def for_nondeterminism(difference: Difference, unseeded: Collection[str]) -> Adv
     )
 
 
-def for_resume(difference: Difference, trace: Sequence[Record]) -> Advice:
+def for_resume(difference: Difference, trace: Sequence[Record], evidence: Evidence) -> Advice:
     """``trace`` is that of the unbroken run, which shows what the script gives to ``Run``."""
     given = {kind_of(name) for record in trace for name in record.values}
-    kind, clues = difference.kind, difference.clues
+    kind, clues = difference.kind, {name.rpartition(".")[2] for name in evidence.attributes}
+    if evidence.fate is not None:
+        return _for_fate(evidence.fate, difference)
     if kind == POSITION:
         return Advice(
             "The loop counts its own epochs or steps, so it starts again from zero, or it ends on state that is lost.",
@@ -86,7 +91,7 @@ def for_resume(difference: Difference, trace: Sequence[Record]) -> Advice:
             "the global generators instead, and use trainhooks.ResumableLoader.",
         )
     if kind == "learning_rate":
-        return Advice(
+        return (_for_unsaved(evidence, ("lr_scheduler", "optimizer")) if "lr_scheduler" in given else None) or Advice(
             "The scheduler is stepped after run.step_end() or run.epoch_end(), or something else sets the rate."
             if "lr_scheduler" in given
             else "A scheduler was not given to Run, or the rate is computed from a counter that starts again at zero.",
@@ -95,7 +100,8 @@ def for_resume(difference: Difference, trace: Sequence[Record]) -> Advice:
         )
     if kind in ("lr_scheduler", "components", "per_rank_components", "hooks"):
         ranks = " If it differs between ranks, pass it in per_rank_components." if difference.rank else ""
-        return Advice(
+        own = difference.names[0].partition(".")[2]
+        return _for_unsaved(evidence, (f"{kind}[{own!r}]" if own else kind,)) or Advice(
             "Its load_state_dict does not bring back all of its state; or the script changes it after run.step_end(), "
             "or in code that a resume runs again, such as that at the top of an epoch.",
             "Restore all of it in load_state_dict, update it before run.step_end(), and reset it at an epoch's end "
@@ -103,12 +109,12 @@ def for_resume(difference: Difference, trace: Sequence[Record]) -> Advice:
         )
     if "training" in clues:
         return Advice(
-            "The model is in training mode in one run and in evaluation mode in the other. The mode is not saved.",
+            "The model is in training mode in one run and in evaluation mode in the other.",
             "Call model.train() at the top of each epoch, and after each evaluation.",
         )
     if "requires_grad" in clues:
         return Advice(
-            "Other parameters are frozen after the resume. requires_grad is not saved.",
+            "Other parameters are frozen after the resume.",
             "Set it from the epoch in every epoch: `if epoch >= 3`, not `if epoch == 3`.",
         )
     if "batch" not in given:
@@ -117,6 +123,8 @@ def for_resume(difference: Difference, trace: Sequence[Record]) -> Advice:
             "not given to Run.",
             "Loop over run.batches(loader), and pass every object that changes during training in components.",
         )
+    if "optimizer" in given and (unsaved := _for_unsaved(evidence, _ROOTS)):
+        return unsaved
     if kind == "random":
         return Advice(
             "Code that draws random numbers runs in only one of the runs: after run.step_end() or run.epoch_end(), or "
@@ -136,3 +144,47 @@ def for_resume(difference: Difference, trace: Sequence[Record]) -> Advice:
         "given to Run: an EMA or a teacher, a queue, a GradScaler, a second optimizer, a generator or a counter.",
         "Pass every object that changes during training to Run, as in components={'ema': ema}.",
     )
+
+
+def _for_fate(fate: Fate, difference: Difference) -> Advice:
+    what = repr(difference.key) if difference.key else "It"
+    ranks = " If it differs between ranks, pass it in per_rank_components." if difference.rank else ""
+    once = "Do that before the block, or only if the run has not been resumed (run.resumed_from is None)."
+    repeated = "code that a resume runs again, such as that ahead of the loop or in on_train_start"
+    return {
+        Fate.NOT_LOADED: Advice(
+            f"{what} is not as it was saved right after the load: load_state_dict does not bring it back.",
+            f"Restore all of the state in load_state_dict.{ranks}",
+        ),
+        Fate.NOT_LOADED_OR_RESET: Advice(
+            f"{what} is back at the value that the run began with. It is reset by {repeated}; or load_state_dict "
+            "does not bring it back.",
+            f"Reset it only in a run that has made no step yet, and restore it in load_state_dict.{ranks}",
+        ),
+        Fate.RESET: Advice(f"{what} was restored, and then reset to its first value by {repeated}.", once),
+        Fate.CHANGED_AGAIN: Advice(f"{what} was restored, and then changed by {repeated}.", once),
+        Fate.CHANGE_SKIPPED: Advice(
+            f"{what} was restored, but the unbroken run changed it after the save, in code that a resume skips.",
+            "Call run.step_end() and run.epoch_end() last.",
+        ),
+    }[fate]
+
+
+def _for_unsaved(evidence: Evidence, roots: tuple[str, ...]) -> Advice | None:
+    """Blame what is in no state dict, if any of it lies within these objects."""
+    if lost := [name for name in evidence.told if name.startswith(roots) and name != evidence.told[name]]:
+        return Advice(
+            f"The audit could not bring back {_some(lost)}.",
+            "Keep what defines it in plain attributes or in a state_dict, and build it from those.",
+        )
+    if wrong := [name for name in evidence.attributes if name.startswith(roots)]:
+        return Advice(
+            f"State that is in no state dict was different before that: {_some(wrong)}.",
+            "Put it in its owner's state_dict or in a buffer, or leave audit on. Change it before run.step_end().",
+        )
+    return None
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")

@@ -25,7 +25,12 @@ class Difference:
     expected: Record
     found: Record | None
     names: tuple[str, ...]
-    clues: frozenset[str]
+    # Those that differ within the first of `names`, in its own order.
+    keys: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str | None:
+        return next(iter(self.keys), None) or None
 
     @property
     def kind(self) -> str:
@@ -87,12 +92,13 @@ def _first_on_rank(
     previous: Record | None = None
     for ours, theirs in zip_longest(expected, found):
         if ours is None or theirs is None or _point(ours) != _point(theirs):
-            return Difference(rank, ours or previous or theirs, theirs, (POSITION,), frozenset())
+            return Difference(rank, ours or previous or theirs, theirs, (POSITION,))
         if names := [name for name in differing(ours.values, theirs.values) if name not in ignored]:
             # A component that was right as the step began, such as a meter or an EMA, only follows the weights.
             model_first = previous is not None and previous.stage == "batch" and ours.stage == "step"
             names.sort(key=lambda name: _order(name, model_first=model_first))
-            return Difference(rank, ours, theirs, tuple(names), frozenset(differing(ours.clues, theirs.clues)))
+            keys = differing(ours.keys_of(names[0]), theirs.keys_of(names[0]))
+            return Difference(rank, ours, theirs, tuple(names), tuple(keys))
         previous = ours
     return None
 

@@ -36,12 +36,17 @@ Traces = Mapping[int, Sequence[Record]]
 
 @dataclass(frozen=True)
 class Launch:
-    """``facts`` has the first record of each stage that is not one of training, from the lowest rank that has one."""
+    """``facts`` has the first record of each stage that is not one of training, from the lowest rank that has one.
+
+    ``loads`` has each rank's state as it was loaded, and ``told`` what the audit found on any rank, by subject.
+    """
 
     traces: Traces
     facts: Mapping[str, Record]
     status: int
     output: tuple[str, ...]
+    loads: Mapping[int, Record]
+    told: Mapping[str, str]
 
     @property
     def failed(self) -> bool:
@@ -118,13 +123,17 @@ class Launcher:
                 _end(process)
         ranks = {int(path.stem): _records(path.read_bytes()) for path in traces.glob("*.jsonl")}
         facts: dict[str, Record] = {}
+        told: dict[str, str] = {}
         for record in (record for rank in sorted(ranks) for record in ranks[rank]):
             if record.stage not in _TRAINING_STAGES:
                 facts.setdefault(record.stage, record)
+            if record.stage == "audit":
+                told |= {subject: text for subject, text in record.values.items() if subject not in told}
         training = {rank: [item for item in ranks[rank] if item.stage in _TRAINING_STAGES] for rank in sorted(ranks)}
         if self._last_step is None and training.get(0):
             self._last_step = training[0][-1].step
-        return Launch(training, facts, process.returncode, _last_lines(output))
+        loads = {rank: item for rank, records in ranks.items() for item in records if item.stage == "load"}
+        return Launch(training, facts, process.returncode, _last_lines(output), loads, told)
 
     def _start(self, plan: Plan, path: Path) -> subprocess.Popen[bytes]:
         environment = {**os.environ, PLAN_VARIABLE: json.dumps(asdict(plan)), "PYTHONUNBUFFERED": "1"}

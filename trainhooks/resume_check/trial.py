@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from trainhooks.errors import UsageError
 from trainhooks.hooks.probe import Record
-from trainhooks.resume_check import causes
+from trainhooks.resume_check import causes, evidence
 from trainhooks.resume_check.causes import Advice
 from trainhooks.resume_check.compare import (
     POSITION,
@@ -62,13 +62,17 @@ class Finding:
 
 @dataclass
 class Trial:
-    """``stops`` are those that the run was resumed from so far, and ``notes`` what the verdict leaves out."""
+    """``stops`` are those that the run was resumed from so far, and ``notes`` what the verdict leaves out.
+
+    ``told`` has what the audit found in any launch, by subject.
+    """
 
     launcher: Launcher
     options: Options
     unbroken: Traces = field(default_factory=dict)
     stops: list[Record] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    told: dict[str, str] = field(default_factory=dict)
     _ignored: set[str] = field(default_factory=set)
     _unseeded: set[str] = field(default_factory=set)
 
@@ -114,18 +118,18 @@ class Trial:
         for stop, until in zip(stops, [*stops[1:], end], strict=True):
             self.stops.append(stop)
             saved = launch.facts.get("stopped")
-            launch = self.launcher.launch(f"resumed, to {place(until or self.trace[-1])}", until)
+            launch = self._launch(f"resumed, to {place(until or self.trace[-1])}", until)
             if finding := self._failed_resume(launch, stop, saved):
                 return finding
             expected = between(self.unbroken, stop, until)
             if difference := first_difference(expected, launch.traces, self._ignored):
-                return self._blame(difference, stop, pairs(expected, launch.traces))
+                return self._blame(difference, stop, launch)
             for ours, theirs in pairs(expected, launch.traces):
                 metrics.update(name for name in differing(ours.clues, theirs.clues) if kind_of(name) == "metrics")
         if metrics:
             self.notes.append(
                 f"Training is the same, but these metrics are not: {_own_names(metrics)}. That is natural for a time; "
-                "a running mean needs its meter in components."
+                "a running mean or a best value so far must be kept in components."
             )
         if self._unseeded:
             self.notes.append(f"Drawn from without a seed, with no effect on training: {_own_names(self._unseeded)}.")
@@ -133,8 +137,13 @@ class Trial:
         extent = f"the first {self.steps} steps" if end else f"all {self.steps} steps"
         return Finding(Verdict.EXACT, f"With {resumes}, {extent} have the same bits as in an unbroken run.")
 
-    def _afresh(self, title: str, until: Record | None = None, max_steps: int | None = None) -> Launch:
+    def _launch(self, title: str, until: Record | None, max_steps: int | None = None) -> Launch:
         launch = self.launcher.launch(title, until, max_steps)
+        self.told |= {subject: text for subject, text in launch.told.items() if subject not in self.told}
+        return launch
+
+    def _afresh(self, title: str, until: Record | None = None, max_steps: int | None = None) -> Launch:
+        launch = self._launch(title, until, max_steps)
         if "refused" in launch.facts:
             return launch
         if launch.failed:
@@ -190,7 +199,7 @@ class Trial:
         summary = f"Run again after a stop at {place(stop)}, the script did not carry on from there."
         return Finding(Verdict.NOT_RESUMED, summary, advice)
 
-    def _blame(self, difference: Difference, stop: Record, compared: Sequence[tuple[Record, Record]]) -> Finding:
+    def _blame(self, difference: Difference, stop: Record, resumed: Launch) -> Finding:
         """The resume is at fault only if an unbroken run can be repeated up to that point."""
         self.launcher.set_aside("stopped")
         later = (point for point in safe_points(self.trace) if moment(point) >= moment(difference.expected))
@@ -198,14 +207,16 @@ class Trial:
         again = self._afresh("unbroken again, to see whether the script is deterministic", until)
         if unsteady := first_difference(between(self.unbroken, None, until), again.traces, self._ignored):
             return self._not_deterministic(unsteady)
+        compared = pairs(between(self.unbroken, stop, None), resumed.traces)
         moved = next((ours for ours, theirs in compared if "weights" in differing(ours.values, theirs.values)), None)
         if moved is not None and difference.kind != "weights":
             self.notes.append(f"The weights differ from {place(moved)}.")
+        shown = evidence.gather(difference, stop, self.unbroken, resumed, again, self.told)
         return Finding(
             Verdict.NOT_EXACT,
             f"After a stop at {place(stop)}, {self._describe(difference)}. A second unbroken run is the same up to "
             "there, so the resume is at fault.",
-            causes.for_resume(difference, self.trace),
+            causes.for_resume(difference, self.trace, shown),
             difference,
         )
 
@@ -225,6 +236,9 @@ class Trial:
             what += f" ({found.values.get(name)} instead of {difference.expected.values.get(name)})"
         elif difference.kind == POSITION:
             what += f" (it was at {place(found)})" if found else " (it had ended)"
+        elif difference.key is not None:
+            others = len(difference.keys) - 1
+            what += f" (key {difference.key!r}{f', and {others} more' if others else ''})"
         rank = f" on rank {difference.rank}" if len(self.unbroken) > 1 else ""
         return f"the first difference is in {what}{rank}, at {place(difference.expected)}"
 

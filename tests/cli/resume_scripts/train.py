@@ -1,6 +1,7 @@
 """A user's script that resumes exactly: three epochs of four steps. Each further argument changes one thing in it."""
 
 import copy
+import itertools
 import os
 import random
 import shutil
@@ -24,21 +25,23 @@ if "no_seed" not in changes:
     torch.manual_seed(rank)
 
 
+# Not attributes of the data set, which Run would find and save unasked.
+GENERATORS = {
+    "torch_noise": torch.Generator().manual_seed(1),
+    "numpy_noise": np.random.default_rng(2),
+    "python_noise": random.Random(3),
+}
+
+
 class Noisy(Dataset):
     def __init__(self, length):
         self.points = torch.linspace(-1, 1, length * 4).reshape(length, 4)
-        # Not attributes of the data set itself, which Run would find and save unasked.
-        self.generators = {
-            "torch_noise": torch.Generator().manual_seed(1),
-            "numpy_noise": np.random.default_rng(2),
-            "python_noise": random.Random(3),
-        }
 
     def __len__(self):
         return len(self.points)
 
     def __getitem__(self, index):
-        of_torch, of_numpy, of_python = self.generators.values()
+        of_torch, of_numpy, of_python = GENERATORS.values()
         noise = torch.rand(4, generator=of_torch) + of_numpy.random() + of_python.random()
         return self.points[index] + 0.1 * noise + (np.random.rand() if "numpy_without_seed" in changes else 0)
 
@@ -72,9 +75,26 @@ class Counter(Meter, th.Hook):
             self.total = state["total"]
 
 
+class Ramp(nn.Module):
+    """Only ``calls`` or ``numbers`` has an effect. The rest differs after a resume too."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.numbers, self.table = 0, itertools.count(), None
+
+    def forward(self, x):
+        self.started, self.output = time.time(), x.detach()
+        if self.table is None:
+            self.table = torch.ones(8)
+        self.calls += "counts_calls" in changes
+        return x * self.table + 0.1 * (next(self.numbers) if "iterates" in changes else self.calls)
+
+
 model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.2), nn.Linear(8, 1))
+if changes & {"counts_calls", "iterates", "iterates_idly"}:
+    model.insert(1, Ramp())
 trained = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
-ema = copy.deepcopy(model).eval().requires_grad_(False)
+ema = copy.deepcopy(nn.Sequential(model[0], model[-1])).requires_grad_(False)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=3, gamma=0.5)
 data = Noisy(16 if dist.is_initialized() else 8)
@@ -86,7 +106,7 @@ if "timer" in changes:
     components["[red]timer\x1b"] = timer
 per_rank = {"meter": meter}
 if not changes & {"no_generators", f"no_generators_on_rank_{rank}"}:
-    (per_rank if dist.is_initialized() else components).update(data.generators)
+    (per_rank if dist.is_initialized() else components).update(GENERATORS)
 
 if "folder_per_launch" in changes:
     out = os.path.join(out, str(os.getpid()))
@@ -103,7 +123,12 @@ with th.Run(
     components=components,
     per_rank_components=per_rank,
     hooks=[Counter(), th.CheckpointHook()] if "saves" in changes else [Counter()],
+    audit="off" if "no_audit" in changes else "warn",
 ) as run:
+    if "resets_meter" in changes:
+        meter.total = 0.0
+    if "bumps_meter" in changes:
+        meter.total += 1
     for epoch in range(3) if "own_epochs" in changes else run.epochs(3):
         if "stays_in_eval" not in changes:
             model.train()
@@ -127,12 +152,16 @@ with th.Run(
             meter.total += loss.item()
             timer.total = time.time()
             losses.append(loss.item())
+            if "iterates_idly" in changes:
+                next(model[1].numbers)
             if "idle_draws" in changes:
                 random.random()
             if "crashes" in changes and run.progress.step == 2:
                 raise RuntimeError("[bold]out of luck\x1b[2J")
             if "no_step_end" not in changes:
                 run.step_end()
+            if "counts_late" in changes:
+                meter.total += 1
             if "draws_late" in changes:
                 torch.rand(1)
         model.eval()

@@ -16,6 +16,7 @@ from trainhooks.state.audit.coverage import Coverage
 from trainhooks.state.audit.findings import Findings
 from trainhooks.state.audit.forms import Form, generator_form, size_of
 from trainhooks.state.audit.limits import IGNORE
+from trainhooks.state.audit.listing import roots_of
 from trainhooks.state.audit.marks import SCALARS
 from trainhooks.state.audit.record import Record
 from trainhooks.state.audit.selection import CODE, Selection, Selector
@@ -227,18 +228,9 @@ class Audit:
                 log.info("Checkpoints hold %s (%d MB), which is in no state dict.", describe(path), size // 10**6)
 
     def _survey(self, coverage: Coverage | None = None, *, with_optimizers: bool = True) -> Survey:
-        live = self._live
-        groups: dict[str, Mapping[str, Any]] = {
-            "optimizer": live.optimizers,
-            "lr_scheduler": live.schedulers,
-            "components": live.components,
-            "per_rank_components": live.per_rank_components,
-            "hooks": live.run.hooks,
-        }
-        roots = {label(argument, name): item for argument, group in groups.items() for name, item in group.items()}
-        survey = Survey({"model": live.model, **roots}, coverage)
+        survey = Survey(roots_of(self._live), coverage)
         self._generators = {path: item for path, item in survey.objects.items() if issubclass(type(item), GENERATORS)}
-        for name in () if with_optimizers else live.optimizers:
+        for name in () if with_optimizers else self._live.optimizers:
             del survey.root.children[label("optimizer", name)]
         return survey
 
