@@ -6,13 +6,13 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks import growth, memory, resuming, saving, stepping
+from benchmarks import auditing, growth, memory, resuming, saving, stepping
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(saving.stall, saving.foreground, resuming.resume, memory.memory, stepping.step, stepping.loader),
-        *(growth.growth, growth.kept, saving.end_to_end),
+        *(growth.growth, growth.kept, auditing.audit, saving.end_to_end),
     )
 }
 

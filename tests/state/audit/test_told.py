@@ -3,7 +3,7 @@
 import gc
 import itertools
 import weakref
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -198,14 +198,24 @@ def test_an_optimizer_that_is_left_out_is_not_stored_by_the_audit(tmp_path):
     assert stored(th.list_checkpoints(tmp_path / "light")[-1]) == [("model", "1", "calls")]
 
 
-def test_a_data_set_is_never_looked_into(tmp_path):
+def test_no_sample_of_a_data_set_is_looked_into(tmp_path):
+    class OwnDataset:
+        def __init__(self):
+            self.samples = [torch.zeros(4) for _ in range(8)]
+
+        def __getitem__(self, index):
+            return self.samples[index]
+
     class Job(Loop):
         def build(self):
-            self.model.data = TensorDataset(torch.zeros(3))
-            self.model.paths = [Path(str(number)) for number in range(5000)]
+            self.model.data, self.model.own = TensorDataset(torch.zeros(3)), OwnDataset()
+            self.model.long_list = [SimpleNamespace(uses=0) for _ in range(5000)]
+            self.model.loader = self.loader = DataLoader([torch.zeros(4) for _ in range(8)], 4)
 
         def step(self, x):
-            self.model.data.tensors[0].add_(1)
+            for sample in (self.model.data.tensors[0], self.model.own[0], self.loader.dataset[0]):
+                sample.add_(1)
+            self.model.long_list[0].uses += 1
 
     Job().train(tmp_path)
     assert stored(th.list_checkpoints(tmp_path)[-1]) == []

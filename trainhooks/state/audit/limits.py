@@ -52,6 +52,8 @@ class Reading:
 def reading_of(kind: type) -> Reading:
     home, skipped = str(kind.__module__), bookkeeping.own_attributes(kind)
     serves = any(home == name or home.startswith(name + ".") for name in _SERVICES)
+    # A data set need not derive from Dataset. Its methods alone would not tell it from a replay buffer, which is state.
+    serves |= "dataset" in kind.__name__.lower() and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
     is_service = skipped is None or (not issubclass(kind, Module) and (serves or issubclass(kind, _NEVER_STATE)))
     slots = {
         name: member

@@ -10,22 +10,15 @@ from torch.nn import Module
 from trainhooks.state.audit.coverage import Coverage
 from trainhooks.state.audit.survey import Kind, Node, Path, Survey, describe
 from trainhooks.state.audit.usage import usage_of
-from trainhooks.state.live import LiveState, label
+from trainhooks.state.live import LiveState, label, stateful_objects
 from trainhooks.tensors.names import unwrap
 
 _COMPARED = (Kind.VALUE, Kind.TENSOR, Kind.GENERATOR, Kind.SCALER)
 
 
 def roots_of(live: LiveState) -> dict[str, Any]:
-    groups: dict[str, Mapping[str, Any]] = {
-        "optimizer": live.optimizers,
-        "lr_scheduler": live.schedulers,
-        "components": live.components,
-        "per_rank_components": live.per_rank_components,
-        "hooks": live.run.hooks,
-    }
-    others = {label(argument, name): item for argument, group in groups.items() for name, item in group.items()}
-    return {"model": live.model, **others}
+    optimizers = {label("optimizer", name): item for name, item in live.optimizers.items()}
+    return {"model": live.model, **optimizers, **stateful_objects(live)}
 
 
 def unsaved_attributes(live: LiveState, states: Mapping[str, Any]) -> dict[str, str]:
