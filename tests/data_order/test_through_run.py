@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 import torch
 
 import trainhooks as th
+from tests import training
 from tests.data_order.loaders import LOADERS, noise, seed_all
 
 
@@ -41,3 +44,28 @@ def test_a_run_stopped_at_every_step_ends_with_the_same_bits(name, tmp_path):
         with pytest.raises(SystemExit):
             train(tmp_path / "stopped", LOADERS[name], steps)
     assert train(tmp_path / "stopped", LOADERS[name]) == unbroken
+
+
+def train_in_short_epochs(folder, make_loader, stop=None):
+    """One pass begins an epoch before its first batch is taken, and then gives one batch in each of two epochs."""
+    seed_all(0)
+    model, loader, seen = torch.nn.Linear(4, 1), make_loader(), []
+    hooks = [th.CheckpointHook(), stop or th.Hook()]
+    with contextlib.suppress(SystemExit), th.Run(folder, model=model, hooks=hooks, background=False) as run:
+        batches = None if run.in_epoch else run.iterator(loader)
+        for epoch in run.epochs(3):
+            scale = sum(noise())
+            batches = batches or run.iterator(loader)
+            if epoch and not run.progress.batch:
+                seen.append((next(batches).tolist(), scale, noise()))
+                run.step_end()
+            noise()
+    return seen
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if "persistent" not in name])
+def test_an_iterator_keeps_its_place_across_the_end_of_an_epoch(name, tmp_path):
+    first, second = train_in_short_epochs(tmp_path / "unbroken", LOADERS[name])
+    stops = [training.StopAt(epoch=1), training.StopAt(step=1), training.StopAt(epoch=2), None]
+    pieces = [train_in_short_epochs(tmp_path / "stopped", LOADERS[name], stop) for stop in stops]
+    assert pieces == [[], [first], [], [second]]

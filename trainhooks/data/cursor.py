@@ -59,14 +59,19 @@ class DataCursor:
         """How many passes were open at the save, and have yet to be met again."""
         return len(self._pending)
 
-    def iterate(self, loader: Iterable[Any], epoch: int | None) -> Generator[Any, None, None]:
-        """Yield the batches of one pass, or those that were left of it at the save."""
+    def iterate(self, loader: Iterable[Any], epoch: int | None, *, lasting: bool = False) -> Generator[Any, None, None]:
+        """Yield the batches of one pass, or those that were left of it at the save.
+
+        A `lasting` pass stays open at an epoch's end. It first yields None, as soon as it is at its position.
+        """
         # A progress bar hides the loader whose position is kept.
         inner = getattr(loader, "iterable", loader) if pipeline.comes_from(loader, "tqdm") else loader
         outermost = not self._open
         place = self._place(inner, epoch)
         history = self._history(place)
         current = self._new_pass(loader, inner, history)
+        if lasting:
+            current.make_lasting()
         if outermost and epoch is not None and self._next < len(self._finished):
             self._pass_by(current, history)
             return
@@ -81,6 +86,9 @@ class DataCursor:
             iterator = self._start(current, history) if saved is None else self._resume(current, history, saved)
             self._open.append(current)
             try:
+                if lasting:
+                    yield None
+                    current.note_first_fetch()
                 for batch in current.watch(iterator):
                     current.batches += 1
                     yield batch
@@ -100,7 +108,9 @@ class DataCursor:
             history.attributes.changes.read()
         if self._saved_random is not None and not self._resharded:
             random_state.restore(self._saved_random)
-        self._finished, self._next, self._open, self._pending, self._saved_random = [], 0, [], [], None
+        self._finished, self._next, self._saved_random = [], 0, None
+        self._open = [current for current in self._open if current.is_lasting]
+        self._pending = [saved for saved in self._pending if saved.get("lasting")]
 
     def state_dict(self) -> dict[str, Any]:
         with random_state.preserved():

@@ -52,6 +52,7 @@ class Pass:
         self.changes = tracked
         self.report = report
         self.batches = 0
+        self.is_lasting = False
         self.workers: int = getattr(loader, "num_workers", 0)
         self.parts = pipeline.all_parts(loader)
         self.sources = self._find_sources()
@@ -69,6 +70,12 @@ class Pass:
             yield f"persistent workers keep random state that cannot be saved. {_USE_OURS}, or persistent_workers=False"
         if self.workers and not getattr(self.loader, "in_order", True):
             yield "with in_order=False the order of its batches depends on timing. Leave that argument out"
+
+    def make_lasting(self) -> None:
+        """The pass belongs to no epoch. So only the user sets a DistributedSampler's, and may do so within the pass."""
+        self.is_lasting = True
+        if self._sampler is not None:
+            self.sources["distributed_sampler.epoch"], self._sampler = carried.attribute(self._sampler, "epoch"), None
 
     @contextmanager
     def at_epoch(self, epoch: int) -> Iterator[None]:
@@ -89,6 +96,12 @@ class Pass:
             self._start["sampler_epoch"] = self._sampler.epoch
         self._attributes_at_start = self.changes.latest
         return self._iterator()
+
+    def note_first_fetch(self) -> None:
+        """Most samplers shuffle only when they are asked for a batch, which may be well after the pass began."""
+        if not self.batches:
+            sources = carried.read(self._plain_sources())
+            self._start["first_fetch"] = {"random": random_state.capture(), "sources": sources}
 
     def watch(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """Yield the batches, keeping what a resume needs of them and reporting what would spoil one."""
@@ -135,6 +148,7 @@ class Pass:
             "method": self.method,
             "loader": type(self.loader).__name__,
             "batches": self.batches,
+            "lasting": self.is_lasting,
             "length": length_of(self.loader),
             "workers": self.workers,
             "start": {**self._start, "attributes": self.changes.stored(self._attributes_at_start)},
@@ -188,11 +202,21 @@ class Pass:
         stateful_loader.drop_early_iterator(self.loader)
         return iter(self.iterable)
 
+    def _iterator_to_replay(self) -> Iterator[Any]:
+        iterator = self._iterator()
+        if "first_fetch" in self._start:
+            random_state.restore(self._start["first_fetch"]["random"])
+            carried.write(self.sources, self._start["first_fetch"]["sources"])
+        return iterator
+
+    def _plain_sources(self) -> dict[str, carried.Source]:
+        return {name: source for name, source in self.sources.items() if not source.is_state_dict}
+
     def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
         length = length_of(self.loader)
         # An iterable data set's length is only an estimate, so the skipping has the last word.
-        iterator = self._iterator()
-        if (found := self._skip(iterator, state)) < self.batches:
+        iterator = self._iterator_to_replay()
+        if self.batches and (found := self._skip(iterator, state)) < self.batches:
             raise MismatchError(
                 f"The checkpoint was saved after batch {self.batches}, but this {type(self.loader).__name__} ends "
                 f"after {found}: the data or the batch size has changed. {WAY_OUT}"

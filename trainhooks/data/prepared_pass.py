@@ -15,6 +15,8 @@ class PreparedPass(Pass):
     """A pass over a loader from `accelerator.prepare`, which loads each batch one step before it yields it."""
 
     _before_fetch: dict[str, Any] | None = None
+    # What a resume found, for a save that comes before the next batch.
+    _stored_before_fetch: Mapping[str, Any] = {}
 
     def caveats(self) -> Iterator[str]:
         yield from super().caveats()
@@ -31,9 +33,12 @@ class PreparedPass(Pass):
         state = super().state_dict()
         if self._before_fetch is not None:
             state["before_fetch"] = random_state.from_native(self._before_fetch)
+        elif self._stored_before_fetch:
+            state["before_fetch"] = self._stored_before_fetch
         return state
 
     def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
+        self._stored_before_fetch = state.get("before_fetch", {})
         return self._watched(super()._seek(state))
 
     def _skip(self, iterator: Iterator[Any], state: Mapping[str, Any]) -> int:

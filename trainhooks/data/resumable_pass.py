@@ -18,6 +18,9 @@ class ResumablePass(Pass):
     def caveats(self) -> Iterator[str]:
         return iter(())
 
+    def make_lasting(self) -> None:
+        self.is_lasting = True
+
     @contextmanager
     def at_epoch(self, epoch: int) -> Iterator[None]:
         self.loader.set_epoch(epoch)

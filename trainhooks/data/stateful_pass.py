@@ -102,9 +102,6 @@ class StatefulPass(Pass):
                 found[f"{prefix}state"] = carried.stateful(part)
         return found
 
-    def _plain_sources(self) -> dict[str, carried.Source]:
-        return {name: source for name, source in self.sources.items() if not source.is_state_dict}
-
     def _is_torchdata(self) -> bool:
         return pipeline.comes_from(self.loader, "torchdata.stateful_dataloader")
 
@@ -153,6 +150,8 @@ class StatefulPass(Pass):
             return super()._iterator()
 
     def _seek(self, state: Mapping[str, Any]) -> Iterator[Any]:
+        if not self.batches:
+            return self._iterator()
         self._check_fit(state)
         if self.seeks_unchecked:
             return self._load(state)
@@ -199,7 +198,7 @@ class StatefulPass(Pass):
     def _from_start(self, state: Mapping[str, Any]) -> Iterator[Any] | None:
         if not state.get("first"):
             return None
-        iterator = self._iterator()
+        iterator = self._iterator_to_replay()
         # The first batch shows a hopeless replay before it has taken hours.
         if not self._gives(iterator, state["first"]):
             return None

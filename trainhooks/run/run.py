@@ -156,11 +156,15 @@ class Run:
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         """The loader's batches; after a resume, those that were left."""
-        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
-            raise UsageError(f"run.batches takes a DataLoader or another iterable, not a {type(loader).__name__}.")
-        batches = self._batches(self._opened(), loader)
-        self._passes.add(batches)
-        self._has_batches = True
+        return self._new_pass(loader, lasting=False)
+
+    def iterator(self, loader: Iterable[T]) -> Generator[T, None, None]:
+        """``iter(loader)`` with its place kept, for a loop whose epochs are not passes: it outlasts ``epoch_end``.
+
+        Close it before you make the next. After a resume, the first call gets back to the one that was open.
+        """
+        batches = self._new_pass(loader, lasting=True)
+        next(batches, None)
         return batches
 
     def epoch_start(self, total_epochs: int | None = None) -> int:
@@ -275,14 +279,25 @@ class Run:
                 self.epoch_end()
             run.pitfalls.check_schedulers()
 
-    def _batches(self, run: Launch, loader: Iterable[T]) -> Generator[T, None, None]:
+    def _new_pass(self, loader: Iterable[T], *, lasting: bool) -> Generator[T, None, None]:
+        if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+            raise UsageError(f"run.batches takes a DataLoader or another iterable, not a {type(loader).__name__}.")
+        batches = self._batches(self._opened(), loader, lasting)
+        self._passes.add(batches)
+        self._has_batches = True
+        return batches
+
+    def _batches(self, run: Launch, loader: Iterable[T], lasting: bool) -> Generator[T, None, None]:
         position, context, before_batch = self._position, run.context, self._stages.before_batch
         if position.finished_by is not None:
             position.skip_passes()
             return
         self._after_batches = False
-        epoch = position.epoch if position.in_epoch else None
-        with position.within_pass(), contextlib.closing(position.cursor.iterate(loader, epoch)) as batches:
+        epoch = position.epoch if position.in_epoch and not lasting else None
+        batches = position.cursor.iterate(loader, epoch, lasting=lasting)
+        with position.within_pass(), contextlib.closing(batches):
+            if lasting:
+                yield next(batches)
             for batch in batches:
                 position.close_batch()
                 if not position.step_open:
