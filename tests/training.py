@@ -54,6 +54,15 @@ class StopAt(th.Hook):
             context.request_stop("the test", exit_code=75)
 
 
+class StopEverywhere(th.Hook):
+    """Interrupts at every end of a step or an epoch, so that each launch gets just one further."""
+
+    def after_step(self, context):
+        context.request_stop("the test", exit_code=75)
+
+    after_epoch = after_step
+
+
 class Job:
     """Each instance is one launch of the same command: 3 batches an epoch."""
 
@@ -118,6 +127,12 @@ def assert_same(first, second):
 
 def names(directory):
     return [checkpoint.name for checkpoint in th.list_checkpoints(directory)]
+
+
+def alarms(caplog):
+    """What the library has warned of, but for the stops themselves."""
+    records = [item for item in caplog.records if item.name.startswith("trainhooks") and item.levelname != "INFO"]
+    return [item.message for item in records if not item.message.startswith("Stopped by")]
 
 
 def contents(directory):

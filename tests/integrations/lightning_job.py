@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 import trainhooks as th
-from tests.training import Augmented, Net, seed_everything
+from tests.training import Augmented, Net, StopEverywhere, seed_everything
 from trainhooks.integrations.lightning import TrainhooksCallback
 
 
@@ -120,15 +120,6 @@ def ordinary(size=12, **arguments):
 
 def resumable(size=12, **arguments):
     return th.ResumableLoader(Augmented(size), batch_size=4, shuffle=True, **arguments)
-
-
-class StopEverywhere(th.Hook):
-    """Interrupts at every end of a step or an epoch, so that each launch gets just one further."""
-
-    def after_step(self, context):
-        context.request_stop("the test", exit_code=75)
-
-    after_epoch = after_step
 
 
 def quiet_trainer(**arguments):

@@ -1,11 +1,9 @@
 """``TrainhooksCallback`` among the rest of Lightning."""
 
 import csv
-import importlib
 import os
 import pickle
 import signal
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -333,28 +331,6 @@ def test_callbacks_that_defeat_a_resume_are_refused(tmp_path, other, message):
 def test_bad_arguments_fail_at_once(tmp_path, arguments, message):
     with pytest.raises(th.UsageError, match=message):
         TrainhooksCallback(tmp_path, **arguments)
-
-
-def test_import_without_lightning_names_the_extra(monkeypatch):
-    monkeypatch.delitem(sys.modules, "trainhooks.integrations.lightning")
-    monkeypatch.setitem(sys.modules, "lightning.pytorch", None)
-
-    with pytest.raises(ImportError, match=r"trainhooks\[lightning\]"):
-        importlib.import_module("trainhooks.integrations.lightning")
-
-
-def test_a_trainer_from_the_other_package_is_refused(tmp_path):
-    other = pytest.importorskip("pytorch_lightning")
-
-    class Model(other.LightningModule):
-        def training_step(self, batch): ...
-
-        def configure_optimizers(self): ...
-
-    trainer = other.Trainer(max_epochs=1, logger=False, callbacks=[TrainhooksCallback(tmp_path / "run")])
-    with pytest.raises(th.UsageError, match=r"import lightning\.pytorch"):
-        trainer.fit(Model(), [torch.ones(1)])
-    assert not (tmp_path / "run").exists()
 
 
 def test_a_pickled_callback_still_saves(tmp_path):

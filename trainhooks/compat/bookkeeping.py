@@ -31,7 +31,11 @@ PREFIXES = ("__composable_api", "_is_fsdp_managed", "_fsdp_")
 
 def own_attributes(kind: type) -> frozenset[str] | None:
     """The attributes that this class's libraries keep for themselves. None stands for all of them."""
-    bases = [base.__name__ for base in kind.__mro__ if base.__module__.startswith(("torch.", "lightning."))]
+    bases = [
+        base.__name__
+        for base in kind.__mro__
+        if base.__module__.startswith(("torch.", "lightning.", "pytorch_lightning."))
+    ]
     tables = [_ATTRIBUTES[name] for name in bases if name in _ATTRIBUTES]
     return None if None in tables else frozenset().union(*filter(None, tables))
 

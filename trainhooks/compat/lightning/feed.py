@@ -7,14 +7,16 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from torch.utils._pytree import tree_unflatten
 
-from trainhooks.compat.lightning.patches import replaced
+from trainhooks.compat.lightning.packages import module_for
+from trainhooks.compat.patches import replaced
 from trainhooks.errors import MismatchError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,8 @@ class Feed:
 
     def begin_epoch(self, start_pass: StartPass) -> None:
         fetcher = self._connect(start_pass, 0)
-        if fetcher.length is None and isinstance(fetcher, _PrefetchDataFetcher):
+        reads_ahead = isinstance(fetcher, module_for(self._trainer, "pytorch.loops.fetchers")._PrefetchDataFetcher)
+        if fetcher.length is None and reads_ahead:
             fetcher.batches = list(islice(fetcher.iterator or (), 1))
             fetcher.done = not fetcher.batches
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric, _Sync
 from torchmetrics import Metric
 
+from trainhooks.compat.lightning.packages import module_for
 from trainhooks.errors import UsageError
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 _LOG_ARGUMENTS = (
     *("fx", "name", "prog_bar", "logger", "on_step", "on_epoch"),
@@ -21,7 +22,7 @@ _LOG_ARGUMENTS = (
 )
 
 
-class _StoredArguments(_Metadata):
+class _StoredArguments:
     """Lightning refuses a name that is logged with other arguments than before, but a script may change in between."""
 
     def __eq__(self, other: object) -> bool:
@@ -34,6 +35,8 @@ class LoggedMetrics:
     def __init__(self, trainer: Trainer, ranked: Sequence[str]) -> None:
         self._trainer, self._ranked = trainer, ranked
         self._sums = trainer.fit_loop.epoch_loop._results
+        self._results = module_for(trainer, "pytorch.trainer.connectors.logger_connector.result")
+        self._stored_arguments = type("StoredArguments", (_StoredArguments, self._results._Metadata), {})
         self._reported: dict[str, Any] = {}
         self._stored: Mapping[str, Any] = {}
 
@@ -76,7 +79,7 @@ class LoggedMetrics:
         self._latest.update(stored["latest"])
         self._reported = {name: stored["latest"][name] for name in stored["reported"]}
         for name, metric in self._objects().items():
-            _set_metric_state(metric, stored["objects"].get(name, {}), metric.device)
+            self._set_state(metric, stored["objects"].get(name, {}), metric.device)
 
     def restore_epoch(self) -> None:
         self.restore()
@@ -103,21 +106,27 @@ class LoggedMetrics:
         modules = self._trainer.lightning_module.named_modules()
         return {name: module for name, module in modules if isinstance(module, Metric)}
 
-    def _rebuilt(self, stored: Mapping[str, Any]) -> _ResultMetric:
-        strategy, arguments = self._trainer.strategy, _StoredArguments(**stored["arguments"])
-        arguments.sync = _Sync(strategy.reduce, stored["sync_dist"], stored["rank_zero_only"])
-        item = _ResultMetric(arguments, stored["is_tensor"])
-        _set_metric_state(item, stored["state"], strategy.root_device)
+    def _rebuilt(self, stored: Mapping[str, Any]) -> Any:
+        strategy, arguments = self._trainer.strategy, self._stored_arguments(**stored["arguments"])
+        arguments.sync = self._results._Sync(strategy.reduce, stored["sync_dist"], stored["rank_zero_only"])
+        item = self._results._ResultMetric(arguments, stored["is_tensor"])
+        self._set_state(item, stored["state"], strategy.root_device)
         if not item.is_tensor:
             item.value = self._objects()[stored["arguments"]["metric_attribute"]]
         return item
 
+    def _set_state(self, metric: Metric, state: Mapping[str, Any], device: torch.device) -> None:
+        move = module_for(self._trainer, "fabric.utilities").move_data_to_device
+        for name, value in state.items():
+            setattr(metric, name, move(value, device))
+        metric._computed = None
 
-def _is_summing(item: _ResultMetric) -> bool:
+
+def _is_summing(item: Any) -> bool:
     return item.meta.on_epoch and not item.has_reset and item.meta.sync.group is None
 
 
-def _describe(item: _ResultMetric) -> dict[str, Any]:
+def _describe(item: Any) -> dict[str, Any]:
     meta = item.meta
     return {
         "arguments": {name: getattr(meta, name) for name in _LOG_ARGUMENTS} | {"reduce_fx": meta.reduce_fx.__name__},
@@ -130,9 +139,3 @@ def _describe(item: _ResultMetric) -> dict[str, Any]:
 
 def _metric_state(metric: Metric) -> dict[str, Any]:
     return {**metric.metric_state, "_update_count": metric.update_count}
-
-
-def _set_metric_state(metric: Metric, state: Mapping[str, Any], device: torch.device) -> None:
-    for name, value in state.items():
-        setattr(metric, name, move_data_to_device(value, device))
-    metric._computed = None

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import lightning
-from lightning.pytorch import Trainer
-from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.loops.progress import _BaseProgress
-from lightning.pytorch.trainer import call
+from trainhooks.compat.lightning.packages import module_for
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class TrainerState:
@@ -19,6 +18,7 @@ class TrainerState:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer  # Its connectors set attributes that its class does not declare.
         self._loop: Any = trainer.fit_loop
+        self._call = module_for(trainer, "pytorch.trainer.call")
         self.stored: dict[str, Any] = {}
         # No checkpoint hook is called until training has begun: the user's may need what on_train_start makes.
         self.has_begun = False
@@ -73,15 +73,15 @@ class TrainerState:
             **elsewhere,
             "epoch": trainer.current_epoch,
             "global_step": trainer.global_step,
-            "pytorch-lightning_version": lightning.__version__,
-            "callbacks": call._call_callbacks_state_dict(trainer),
+            "pytorch-lightning_version": module_for(trainer, "pytorch").__version__,
+            "callbacks": self._call._call_callbacks_state_dict(trainer),
         }
         for part in (trainer.precision_plugin, trainer.datamodule):
             if part is not None and (state := part.state_dict()):
                 checkpoint[type(part).__qualname__] = state
         trainer.precision_plugin.on_save_checkpoint(checkpoint)
-        call._call_callbacks_on_save_checkpoint(trainer, checkpoint)
-        call._call_lightning_module_hook(trainer, "on_save_checkpoint", checkpoint)
+        self._call._call_callbacks_on_save_checkpoint(trainer, checkpoint)
+        self._call._call_lightning_module_hook(trainer, "on_save_checkpoint", checkpoint)
         # A hook may have put in weights of its own, as WeightAveraging does, and expects to find them again.
         own = {
             name: value for name, value in checkpoint.get("state_dict", {}).items() if value is not weights.get(name)
@@ -92,13 +92,13 @@ class TrainerState:
         trainer, elsewhere = self._trainer, self._kept_elsewhere()
         elsewhere["state_dict"].update(stored["state_dict"])
         checkpoint = {**stored, **elsewhere}
-        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+        self._call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
         trainer.precision_plugin.on_load_checkpoint(checkpoint)
         for part in (trainer.precision_plugin, trainer.datamodule):
             if part is not None and type(part).__qualname__ in checkpoint:
                 part.load_state_dict(checkpoint[type(part).__qualname__])
-        call._call_callbacks_on_load_checkpoint(trainer, checkpoint)
-        call._call_callbacks_load_state_dict(trainer, checkpoint)
+        self._call._call_callbacks_on_load_checkpoint(trainer, checkpoint)
+        self._call._call_callbacks_load_state_dict(trainer, checkpoint)
 
     def _kept_elsewhere(self) -> dict[str, Any]:
         """Entries that checkpoint hooks expect to find. The run stores them itself, or the script builds them."""
@@ -111,9 +111,10 @@ class TrainerState:
         }
 
 
-def _counters(loop: _Loop, prefix: str = "") -> Iterator[tuple[str, _BaseProgress]]:
+def _counters(loop: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    loops = module_for(loop, "pytorch.loops")
     for name, value in vars(loop).items():
-        if isinstance(value, _BaseProgress):
+        if isinstance(value, loops.progress._BaseProgress):
             yield prefix + name, value
-        elif isinstance(value, _Loop):
+        elif isinstance(value, loops.loop._Loop):
             yield from _counters(value, f"{prefix}{name}.")

@@ -1,11 +1,14 @@
 """What a trainer's private connectors and launcher know of its checkpoint, its signals and its other ranks."""
 
-import signal
-from typing import Any
+from __future__ import annotations
 
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
+import signal
+from typing import TYPE_CHECKING, Any
+
+from trainhooks.compat.lightning.packages import module_for
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 def has_loaded_checkpoint(trainer: Trainer) -> bool:
@@ -20,11 +23,13 @@ def remove_signal_handler(trainer: Trainer, number: signal.Signals) -> None:
 
 def requeue_signal(trainer: Trainer) -> signal.Signals | None:
     """The signal on which Lightning would requeue its SLURM job, if there is one."""
-    cluster = trainer._accelerator_connector.cluster_environment
-    return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue else None
+    cluster: Any = trainer._accelerator_connector.cluster_environment
+    is_slurm = isinstance(cluster, module_for(trainer, "fabric.plugins.environments").SLURMEnvironment)
+    return cluster.requeue_signal if is_slurm and cluster.auto_requeue else None
 
 
 def stop_watching_other_ranks(trainer: Trainer) -> None:
     """Lightning's launcher kills this process when a rank that it started exits with any status but 0."""
-    if isinstance(launcher := trainer.strategy.launcher, _SubprocessScriptLauncher):
+    launcher: Any = trainer.strategy.launcher
+    if isinstance(launcher, module_for(trainer, "pytorch.strategies.launchers")._SubprocessScriptLauncher):
         launcher.procs.clear()

@@ -9,22 +9,26 @@ import os
 import signal
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer, callbacks, strategies
-from lightning.pytorch.strategies.xla import XLAStrategy
 from torch.nn import Module
 
 from trainhooks import BestCheckpointHook, CheckpointHook, CheckpointProcessor, Hook, PreemptionHook, Run, UsageError
 from trainhooks.compat.lightning.feed import hold_back_loaders
-from trainhooks.compat.lightning.patches import replaced
+from trainhooks.compat.lightning.packages import callback_classes, module_for
 from trainhooks.compat.lightning.trainer import (
     has_loaded_checkpoint,
     remove_signal_handler,
     requeue_signal,
     stop_watching_other_ranks,
 )
+from trainhooks.compat.patches import replaced
 from trainhooks.integrations.lightning.fit import Fit
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+else:
+    Callback = type("Callback", tuple(callback_classes()), {})
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +38,8 @@ _RESERVED = ("lightning", "lightning_metrics", "lightning_data")
 class TrainhooksCallback(Callback):
     """Gives ``trainer.fit`` the saves, retention, automatic resume and preemption of a ``Run``, with its arguments.
 
-    The model, the optimizers and the schedulers are the trainer's. Hooks get the metrics from ``self.log``.
+    The model, the optimizers and the schedulers are the trainer's. Hooks get the metrics from ``self.log``. The
+    trainer may be from ``lightning`` or from ``pytorch_lightning``.
     """
 
     def __init__(
@@ -65,13 +70,13 @@ class TrainhooksCallback(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Remove Lightning's default ``ModelCheckpoint``, and refuse a trainer that cannot resume exactly."""
-        _refuse_other_package(trainer)
         _remove_default_checkpoint(trainer)
         if stage != "fit" or _is_trial(trainer):
             return
         _refuse_unsupported(trainer)
         # configure_optimizers may build the loaders already, and must not start them. A tuner is the exception: it runs
         # Lightning's own loop, which expects them started.
+        callbacks = module_for(trainer, "pytorch.callbacks")
         if not _callbacks_of(trainer, callbacks.BatchSizeFinder, callbacks.LearningRateFinder):
             self._changes.enter_context(hold_back_loaders(trainer))
 
@@ -134,8 +139,10 @@ def _is_trial(trainer: Any) -> bool:
 
 
 def _remove_default_checkpoint(trainer: Any) -> None:
-    if any(map(_is_default_checkpoint, trainer.callbacks)):
-        trainer.callbacks = [other for other in trainer.callbacks if not _is_default_checkpoint(other)]
+    kind = module_for(trainer, "pytorch.callbacks").ModelCheckpoint
+    kept = [callback for callback in trainer.callbacks if not _is_default_checkpoint(callback, kind)]
+    if len(kept) < len(trainer.callbacks):
+        trainer.callbacks = kept
         if trainer.is_global_zero:
             log.info("TrainhooksCallback takes the place of Lightning's default ModelCheckpoint.")
 
@@ -144,28 +151,20 @@ def _callbacks_of(trainer: Any, *kinds: type[Callback]) -> list[Callback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kinds)]
 
 
-def _is_default_checkpoint(callback: Callback) -> bool:
+def _is_default_checkpoint(callback: Callback, kind: type) -> bool:
     """Whether this is what ``enable_checkpointing`` adds. One with any setting of the user's stays."""
-    if type(callback) is not callbacks.ModelCheckpoint:
+    if type(callback) is not kind:
         return False
-    default = callbacks.ModelCheckpoint()
+    default = kind()
     settings = ("state_key", "dirpath", "filename", "save_last", "save_top_k", "save_weights_only", "save_on_exception")
     return all(getattr(callback, name) == getattr(default, name) for name in settings)
 
 
-def _refuse_other_package(trainer: object) -> None:
-    """``pytorch_lightning`` takes this callback too, but its loops are other classes, and would resume wrongly."""
-    if not isinstance(trainer, Trainer):
-        raise UsageError(
-            "TrainhooksCallback cannot resume a Trainer from pytorch_lightning. Import Trainer and LightningModule "
-            "from lightning: replace `import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
-        )
-
-
 def _refuse_unsupported(trainer: Trainer) -> None:
+    callbacks, strategies = module_for(trainer, "pytorch.callbacks"), module_for(trainer, "pytorch.strategies")
     if len(_callbacks_of(trainer, TrainhooksCallback)) > 1:
         raise UsageError("A trainer takes one TrainhooksCallback. Give that one all the hooks.")
-    if isinstance(trainer.strategy, (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, XLAStrategy)):
+    if isinstance(trainer.strategy, (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.XLAStrategy)):
         raise UsageError(
             f"{type(trainer.strategy).__name__} keeps its state where TrainhooksCallback cannot reach it. "
             "Use strategy='ddp', or Lightning's own checkpoints."

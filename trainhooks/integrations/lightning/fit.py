@@ -14,18 +14,19 @@ import posixpath
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.seed import isolate_rng
 
 from trainhooks import Progress, Run
 from trainhooks.compat.lightning.feed import Feed, lengths_only
 from trainhooks.compat.lightning.metrics import LoggedMetrics
-from trainhooks.compat.lightning.patches import replaced
+from trainhooks.compat.lightning.packages import module_for
 from trainhooks.compat.lightning.state import TrainerState
+from trainhooks.compat.patches import replaced
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class Fit:
         self._trainer, self._components = trainer, components
         self._loop: Any = trainer.fit_loop
         self._epoch_loop = self._loop.epoch_loop
+        self._seeds = module_for(trainer, "fabric.utilities.seed")
+        self._isolate_rng = module_for(trainer, "pytorch.utilities.seed").isolate_rng
         self._saved_random: dict[str, Any] = {}
         self._has_validated = self._checked_names = self._warned = False
 
@@ -49,12 +52,12 @@ class Fit:
         with contextlib.ExitStack() as stack:
             # Loaders are built and on_train_start runs under the same random state at every launch. run.epochs
             # then sets the stored one.
-            with isolate_rng():
+            with self._isolate_rng():
                 stack.enter_context(run)
-                self._saved_random = _collect_rng_states()
+                self._saved_random = self._seeds._collect_rng_states()
                 self._resume(run)
             if not self.state.stored:
-                with isolate_rng():
+                with self._isolate_rng():
                     trainer._run_sanity_check()
             self._build_loaders()
             has_work = self.state.in_epoch or not (run.should_stop or loop.skip)
@@ -75,7 +78,7 @@ class Fit:
                     self._epochs(run)
             else:
                 # on_train_end is still due: the job may have been stopped between its last epoch and there.
-                _set_rng_states(self._saved_random)
+                self._seeds._set_rng_states(self._saved_random)
         # The run closes first, because on_train_end may change the model, and may want the last checkpoint.
         loop.on_run_end()
 
@@ -142,13 +145,13 @@ class Fit:
             self.feed.begin_epoch(run.batches)
             return
         # Lightning has just reset its counters and sums for a new epoch, but this epoch carries on from a checkpoint.
-        with isolate_rng():
+        with self._isolate_rng():
             self.state.restore()
             self.metrics.restore_epoch()
         self._trainer.should_stop |= run.should_stop
         self.feed.resume_epoch(run.batches, run.resumed_from)
         if self._epoch_loop.done:
-            _set_rng_states(self._saved_random)
+            self._seeds._set_rng_states(self._saved_random)
 
     def _end_batch(self, run: Run, original: Callable[[Any], None], fetcher: Any) -> None:
         if self._epoch_loop._should_accumulate():
@@ -177,5 +180,5 @@ class Fit:
         loaders = val_loop._combined_loader.flattened if val_loop._combined_loader is not None else ()
         # Such a loader draws a seed only at its first pass in a process, which a resumed run would do once more.
         persistent = any(getattr(loader, "persistent_workers", False) for loader in loaders)
-        with isolate_rng() if persistent else contextlib.nullcontext():
+        with self._isolate_rng() if persistent else contextlib.nullcontext():
             return original()

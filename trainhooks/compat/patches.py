@@ -1,4 +1,4 @@
-"""Replace an attribute of one of Lightning's objects for a while. Its classes are never touched."""
+"""Replace an attribute of another library's object for a while. Its classes are never touched."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ _INHERITED = object()
 
 @contextlib.contextmanager
 def replaced(holder: object, name: str, value: object) -> Iterator[None]:
-    getattr(holder, name)  # A version of Lightning without this attribute must fail, and not ignore the replacement.
+    getattr(holder, name)  # A version of the library without this attribute must fail, and not ignore the replacement.
     before = vars(holder).get(name, _INHERITED)
     setattr(holder, name, value)
     try:
