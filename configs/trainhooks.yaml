@@ -25,12 +25,14 @@ loader:
 trainer:
   _target_: trainhooks.EpochTrainer
   max_epochs: 10
+  max_steps: null # takes the place of max_epochs
   accumulate_batches: 1
   max_grad_norm: null
   mixed_precision: null # bf16 or fp16
   scheduler_interval: epoch # or step
   scheduler_metric: val/loss # for scheduler=plateau
   validate_every: 1
+  validate_every_steps: null # takes the place of validate_every
   background: true
   audit: warn # or error, or off
 

@@ -1,6 +1,9 @@
 import ast
+import contextlib
 import copy
 import io
+import itertools
+import math
 import sys
 from pathlib import Path
 
@@ -8,12 +11,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
-from torch.utils.data import DataLoader
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR, ReduceLROnPlateau, StepLR
+from torch.utils.data import DataLoader, IterableDataset
 
 import trainhooks as th
 from tests.config.commands import forget_accelerate
-from tests.training import Augmented, Job, StopAt, assert_same, names
+from tests.training import Augmented, Job, StopAt, StopEverywhere, alarms, assert_same, names
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +60,99 @@ def test_stop_at_any_step_gives_the_same_weights_and_metrics(tmp_path, scheduler
     resumed = launch("broken")
     assert_same(resumed.weights, whole.weights)
     assert history(resumed) == history(whole)
+
+
+class Stream(IterableDataset):
+    def __init__(self, size=None):
+        self.size = size
+
+    def __iter__(self):
+        return itertools.islice(((torch.randn(4), torch.randn(2)) for _ in itertools.count()), self.size)
+
+
+def plateau(optimizer):
+    return {"lr_scheduler": ReduceLROnPlateau(optimizer, patience=0, threshold=0.9)}
+
+
+def cosine(optimizer):
+    return {"lr_scheduler": lambda length: CosineAnnealingLR(optimizer, length), "scheduler_interval": "step"}
+
+
+def by_steps(folder, *hooks, data=None, schedule=plateau, **arguments):
+    """Two steps in an epoch of the job's own data, the second with one batch."""
+    job = Job(folder)
+    job.loader = job.loader if data is None else DataLoader(data, 4)
+    hooks = [th.CheckpointHook(every_steps=1), th.BestCheckpointHook("val/loss", "min"), *hooks]
+    settings = {"accumulate_batches": 2, "validate_every_steps": 3, "val_loader": DataLoader(Augmented(5), 2)}
+    trainer(job, hooks=hooks, **schedule(job.optimizer), **settings | arguments).fit()
+    return job
+
+
+def reports(job):
+    return [(item.name, repr(item.metrics)) for item in th.list_checkpoints(job.directory)]
+
+
+@pytest.mark.parametrize("schedule", [plateau, cosine])
+@pytest.mark.parametrize("data", [None, Stream(12), Stream()], ids=["data set", "stream", "endless stream"])
+def test_run_of_max_steps_that_is_stopped_everywhere_gives_the_same_weights_and_metrics(
+    tmp_path, caplog, data, schedule
+):
+    whole = by_steps(tmp_path / "whole", data=data, schedule=schedule, max_steps=7)
+    for _ in range(11):
+        with contextlib.suppress(SystemExit):
+            resumed = by_steps(tmp_path / "broken", StopEverywhere(), data=data, schedule=schedule, max_steps=7)
+
+    assert whole.optimizer.param_groups[0]["lr"] < 0.01
+    assert_same(resumed.weights, whole.weights)
+    assert (reports(resumed), alarms(caplog)) == (reports(whole), [])
+    scores = {item.name: item.metrics.get("val/loss", math.nan) for item in th.list_checkpoints(whole.directory)}
+    assert [name for name, score in scores.items() if not math.isnan(score)] == ["iter_3", "iter_6", "iter_7"]
+
+
+def test_raising_max_steps_carries_on_as_a_longer_run_would(tmp_path):
+    for steps in (1, 2, 3, 3, 7):
+        raised = by_steps(tmp_path / "raised", max_steps=steps)
+    assert_same(raised.weights, by_steps(tmp_path / "whole", max_steps=7).weights)
+
+
+def test_last_checkpoint_of_max_steps_keeps_the_place_within_the_epoch(tmp_path):
+    def launch(folder, steps):
+        job = Job(tmp_path / folder)
+        trainer(job, max_steps=steps).fit()
+        return job.weights
+
+    launch("raised", 1)
+    assert_same(launch("raised", 5), launch("whole", 5))
+
+
+def test_report_at_a_step_has_the_mean_since_the_last(tmp_path):
+    job = Job(tmp_path)
+    trainer(job, max_steps=4, validate_every_steps=2, hooks=[th.CheckpointHook(None, every_steps=1)]).fit()
+    *_, third, fourth = (item.metrics for item in th.list_checkpoints(tmp_path))
+    assert fourth["train/loss"] == pytest.approx((third["loss"] + fourth["loss"]) / 2)
+
+
+@pytest.mark.parametrize(
+    ("interval", "arguments", "expected"),
+    [
+        ("epoch", {"max_epochs": 3}, 3),
+        ("step", {"max_epochs": 3}, 6),
+        ("epoch", {"max_steps": 5}, 3),
+        ("step", {"max_steps": 5, "train_loader": DataLoader(Stream())}, 5),
+    ],
+)
+def test_scheduler_is_sized_from_the_length_of_the_run(tmp_path, interval, arguments, expected):
+    job, lengths = Job(tmp_path), []
+    trainer(job, lr_scheduler=lengths.append, scheduler_interval=interval, accumulate_batches=2, **arguments)
+    assert lengths == [expected]
+
+
+def test_length_that_is_unknown_is_refused_and_a_cosine_that_would_rise_again_is_named(tmp_path, caplog):
+    with pytest.raises(th.UsageError, match="max_steps"):
+        by_steps(tmp_path, data=Stream(12), schedule=cosine)
+    for steps in (2, 3):
+        by_steps(tmp_path, schedule=cosine, max_steps=steps)
+    assert ["ends after 2 of the run's 3 steps" in message for message in alarms(caplog)] == [True]
 
 
 def test_validation_leaves_training_as_it_is_and_frozen_parts_in_eval_mode(tmp_path):
@@ -122,7 +218,10 @@ def test_progress_bar_shows_on_a_terminal_only(tmp_path, monkeypatch, terminal):
     "arguments",
     [
         {"max_epochs": 1.5},
+        {"max_epochs": None},
+        {"max_steps": -1},
         {"validate_every": 0},
+        {"validate_every_steps": 0.5},
         {"max_grad_norm": "1"},
         {"mixed_precision": "half"},
         {"scheduler_interval": "batch"},
@@ -136,7 +235,8 @@ def test_bad_argument_is_named(tmp_path, arguments):
 
 
 def test_trainer_imports_only_public_names():
-    tree = ast.parse(Path(sys.modules[th.EpochTrainer.__module__].__file__).read_text())
-    ours = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "trainhooks" in node.module]
+    files = Path(sys.modules[th.EpochTrainer.__module__].__file__).parent.glob("*.py")
+    imports = [node for file in files for node in ast.walk(ast.parse(file.read_text())) if type(node) is ast.ImportFrom]
+    ours = [node for node in imports if "trainhooks" in node.module and "trainhooks.trainer." not in node.module]
     assert {node.module for node in ours} == {"trainhooks"}
     assert {alias.name for node in ours for alias in node.names} <= set(th.__all__)

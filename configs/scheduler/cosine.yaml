@@ -1,4 +1,4 @@
-# T_max counts the scheduler's steps: set it yourself with trainer.scheduler_interval=step.
+# run_length is the run's number of epochs, or of steps with trainer.scheduler_interval=step.
 _target_: torch.optim.lr_scheduler.CosineAnnealingLR
-T_max: ${trainer.max_epochs}
+T_max: run_length
 eta_min: 0.0

@@ -4,6 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from torch.nn.functional import cross_entropy
 
 import trainhooks as th
@@ -54,6 +55,29 @@ def test_own_processor_need_not_know_skip_frozen_unless_it_is_set(train):
     assert train("processor._target_=mine.OwnProcessor")[0] == 0
     status, output = train("processor._target_=mine.OwnProcessor", "processor.skip_frozen=true")
     assert status != 0 and "takes no such argument" in output
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_preempted_job_on_an_endless_stream_ends_like_an_unbroken_one(train, workers):
+    base = [*TINY, "data._target_=mine.stream", "loader.batch_size=4", f"loader.num_workers={workers}"]
+    base += ["trainer.max_steps=16", "trainer.validate_every_steps=5", "scheduler=cosine"]
+    base += ["trainer.scheduler_interval=step"]
+    status, output = train("run_dir=whole", base=base)
+    assert (status, train(*SIGNAL, base=base)[0]) == (0, 75), output
+    status, output = train(*SIGNAL, base=base)
+    assert (status, "WARNING" in output, "Step 15/16: train/loss" in output) == (0, False, True), output
+    assert_same(weights("runs/default"), weights("whole"))
+    assert "Nothing to do: 16 of 16 steps" in train(base=base)[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [([], 2), (["trainer.scheduler_interval=step", "trainer.accumulate_batches=3"], 8), (["scheduler.T_max=50"], 50)],
+)
+def test_cosine_is_as_long_as_the_run_unless_it_is_given_a_length(train, settings, length):
+    status, output = train("scheduler=cosine", *settings)
+    stored = torch.load("runs/default/epoch_2_trainer_state.pth")["lr_scheduler"]
+    assert (status, "WARNING" in output, stored["T_max"]) == (0, False, length)
 
 
 def test_finished_job_run_again_changes_no_file(train, tmp_path):

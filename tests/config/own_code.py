@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import trainhooks as th
 
@@ -39,6 +39,17 @@ def points(size):
 
 def data():
     return points(40), points(9)
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        while True:
+            point = torch.randn(3)
+            yield point, int(point.sum() > 0)
+
+
+def stream():
+    return Endless(), points(9)
 
 
 def loaders():

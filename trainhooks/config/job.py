@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from trainhooks import BestCheckpointHook, EpochTrainer, Hook, ResumableLoader, storage
+from trainhooks import BestCheckpointHook, EpochTrainer, Hook, storage
 from trainhooks.compat import accelerate_state
 from trainhooks.config.folders import job_folder
 from trainhooks.config.targets import build, check, lacks_argument, plain
@@ -31,9 +31,12 @@ _REQUIRED = ("run_dir", "seed", "model", "data", "optimizer", "trainer")
 _SECTIONS = (*_REQUIRED, "scheduler", "loss", "loader", "processor", "hooks")
 # Settings that say where, for how long and how fast a run goes. Changing one does not make it another run.
 _OPERATIONAL = re.compile(
-    r"(run_dir|hooks|processor|trainer\.(max_epochs|background|audit|validate_every)|scheduler\.T_max"
+    r"(run_dir|hooks|processor|scheduler\.T_max"
+    r"|trainer\.(max_epochs|max_steps|background|audit|validate_every|validate_every_steps)"
     r"|loader\.(num_workers|pin_memory|persistent_workers|prefetch_factor))\b"
 )
+# An argument of the scheduler with this value gets the number of times that the scheduler will step.
+_RUN_LENGTH = "run_length"
 _LONGEST_CONFIG = 64 << 20
 
 
@@ -52,16 +55,16 @@ def build_trainer(cfg: DictConfig, hooks: Mapping[str, Hook], swept: Sequence[st
     if val is None:
         _refuse_ranking_by_validation(hooks)
     optimizer = build(plain(cfg.optimizer), "optimizer", [item for item in model.parameters() if item.requires_grad])
-    options = {"seed": seed, "shuffle": True, **(plain(cfg.get("loader")) or {})}
+    options = {"seed": seed, **(plain(cfg.get("loader")) or {})}
     # Accelerate keeps the precision of the previous member of a sweep, and refuses another.
     accelerate_state.forget_settings()
     trainer: EpochTrainer = build(
-        plain(cfg.trainer),
+        _without_unknown_defaults(plain(cfg.trainer)),
         "trainer",
         directory,
         model=model,
         optimizer=optimizer,
-        lr_scheduler=_optional(cfg, "scheduler", optimizer),
+        lr_scheduler=_scheduler(plain(cfg.get("scheduler")), optimizer),
         loss=_optional(cfg, "loss"),
         train_loader=_loader(train, options),
         val_loader=None if val is None else _loader(val, options | {"shuffle": False, "drop_last": False}),
@@ -72,9 +75,24 @@ def build_trainer(cfg: DictConfig, hooks: Mapping[str, Hook], swept: Sequence[st
     return trainer
 
 
-def _optional(cfg: DictConfig, key: str, *args: Any) -> Any:
+def _optional(cfg: DictConfig, key: str) -> Any:
     node = plain(cfg.get(key))
-    return build(node, key, *args) if node else None
+    return build(node, key) if node else None
+
+
+def _scheduler(node: Any, optimizer: Any) -> Any:
+    """The scheduler, or a function that builds it: only the trainer knows how many batches each rank gets."""
+    if not (sized := [key for key, value in node.items() if value == _RUN_LENGTH] if isinstance(node, dict) else []):
+        return build(node, "scheduler", optimizer) if node else None
+    return lambda length: build(node | dict.fromkeys(sized, length), "scheduler", optimizer)
+
+
+def _without_unknown_defaults(node: Any) -> Any:
+    # Our config has these keys, and a user's class that takes the place of ours need not know them.
+    for key, default in {"max_steps": None, "validate_every_steps": None, "audit": "warn"}.items():
+        if isinstance(node, dict) and node.get(key, ...) == default and lacks_argument(node, key, "trainer"):
+            del node[key]
+    return node
 
 
 def _processor(node: Any) -> Any:
@@ -149,17 +167,21 @@ def _splits(node: Any) -> tuple[Any, Any]:
 def _loader(data: Any, options: Mapping[str, Any]) -> Iterable[Any]:
     if isinstance(data, DataLoader):
         return data
-    if isinstance(data, IterableDataset) or not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+    is_stream = isinstance(data, IterableDataset)
+    if not (is_stream or (hasattr(data, "__getitem__") and hasattr(data, "__len__"))):
         raise UsageError(
-            f"data gives a {type(data).__name__}, where a DataLoader or a data set with a length is needed. "
-            "Wrap an iterable data set in torchdata's StatefulDataLoader."
+            f"data gives a {type(data).__name__}, where a DataLoader, an IterableDataset or a data set with a length "
+            "is needed."
         )
-    if not len(data):
+    if not is_stream and not len(data):
         raise UsageError(f"data gives a {type(data).__name__} that has no samples.")
     if options.get("batch_size") is not None:
         options = {**options, "batch_size": arguments.whole(options["batch_size"], "loader.batch_size")}
     for_any_loader = {key: value for key, value in options.items() if key not in ("seed", "shard")}
+    node = {"_target_": "torch.utils.data.DataLoader", **for_any_loader}
     # ResumableLoader passes on what it does not know, so only DataLoader's signature tells a misspelt name.
-    check({"_target_": "torch.utils.data.DataLoader", **for_any_loader}, "loader", 1)
-    loader: ResumableLoader[Any] = build({"_target_": "trainhooks.ResumableLoader", **options}, "loader", data)
+    check(node, "loader", 1)
+    if not is_stream:
+        node = {"_target_": "trainhooks.ResumableLoader", "shuffle": True, **options}
+    loader: Iterable[Any] = build(node, "loader", data)
     return loader
