@@ -39,6 +39,7 @@ class LoggedMetrics:
         self._stored_arguments = type("StoredArguments", (_StoredArguments, self._results._Metadata), {})
         self._reported: dict[str, Any] = {}
         self._stored: Mapping[str, Any] = {}
+        self._is_restored = False
 
     @property
     def _latest(self) -> dict[str, Any]:
@@ -61,6 +62,9 @@ class LoggedMetrics:
                 )
 
     def state_dict(self) -> dict[str, Any]:
+        if self._stored and not self._is_restored:
+            # A load only keeps the state, and the run checks at once that it has all arrived.
+            return dict(self._stored)
         latest = self._numbers()
         return {
             "latest": latest,
@@ -75,7 +79,7 @@ class LoggedMetrics:
     def restore(self) -> None:
         if not self._stored:
             return
-        stored = copy.deepcopy(self._stored)
+        stored, self._is_restored = copy.deepcopy(self._stored), True
         self._latest.update(stored["latest"])
         self._reported = {name: stored["latest"][name] for name in stored["reported"]}
         for name, metric in self._objects().items():
