@@ -1,3 +1,4 @@
 _target_: trainhooks.ShardedProcessor
 skip_saving_parameters: []
 skip_frozen: false
+output_from: null

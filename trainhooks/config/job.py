@@ -96,9 +96,10 @@ def _without_unknown_defaults(node: Any) -> Any:
 
 
 def _processor(node: Any) -> Any:
-    # Our config has this key, and a user's class that takes the place of ours need not know it.
-    if isinstance(node, dict) and node.get("skip_frozen") is False and lacks_argument(node, "skip_frozen", "processor"):
-        del node["skip_frozen"]
+    # Our config has these keys, and a user's class that takes the place of ours need not know them.
+    for key, unset in {"skip_frozen": False, "output_from": None}.items():
+        if isinstance(node, dict) and node.get(key, ...) is unset and lacks_argument(node, key, "processor"):
+            del node[key]
     return build(node, "processor") if node else None
 
 

@@ -38,6 +38,8 @@ class _Contents:
     reader: str | None = None
     # In place of ``weights`` and ``digest``: the files that a processor's output kernels made.
     derived: Mapping[str, storage.Digest] = field(default_factory=dict)
+    # The processor's ``output_from``, if the weights are a component's and not the model's own.
+    component: str | None = None
 
     @property
     def main_weights(self) -> str | None:
@@ -134,6 +136,7 @@ def publish(
     weights: str,
     place_weights: Callable[[str], storage.Digest | None] | None,
     reader: str | None = None,
+    component: str | None = None,
 ) -> None:
     """Bring ``folder`` up to date with this checkpoint, file by whole file.
 
@@ -141,8 +144,8 @@ def publish(
     unless it already has this checkpoint's. ``reader`` names the processor that gave them a format of its own.
     """
     held, path = _read(folder), storage.join(folder, weights)
-    wanted = _Contents((weights,), record.name, record.manifest.created_ns, weights, None, reader)
-    if has_weights(folder, record, weights):
+    wanted = _Contents((weights,), record.name, record.manifest.created_ns, weights, None, reader, component=component)
+    if has_weights(folder, record, weights, component):
         _update(folder, record, extras, replace(wanted, digest=held.digest, reader=held.reader), None)
         return
 
@@ -151,18 +154,22 @@ def publish(
             storage.remove(path)
         return replace(wanted, digest=place_weights(path) if place_weights else None)
 
-    is_settled = place_weights is None and _is_of(held, record, weights)
+    is_settled = place_weights is None and _is_of(held, record, weights, component)
     _update(folder, record, extras, wanted, None if is_settled and not _present(folder, [weights]) else place)
 
 
 def publish_derived(
-    folder: str, record: Record, extras: Mapping[str, bytes], producers: Mapping[str, Callable[[BinaryIO], object]]
+    folder: str,
+    record: Record,
+    extras: Mapping[str, bytes],
+    producers: Mapping[str, Callable[[BinaryIO], object]],
+    component: str | None = None,
 ) -> None:
     """As ``publish``, for a folder that holds files made from the checkpoint's weights, in place of those."""
     held = _read(folder)
-    wanted = _Contents(tuple(producers), record.name, record.manifest.created_ns)
+    wanted = _Contents(tuple(producers), record.name, record.manifest.created_ns, component=component)
     is_whole = list(held.derived) == list(producers) and _present(folder, producers) == set(producers)
-    if is_whole and _is_of(held, record, None):
+    if is_whole and _is_of(held, record, None, component):
         _update(folder, record, extras, replace(wanted, derived=held.derived), None)
         return
 
@@ -211,15 +218,29 @@ def _update(
     _write(folder, replace(done, files=files))
 
 
-def has_weights(folder: str, record: Record, weights: str) -> bool:
+def has_weights(folder: str, record: Record, weights: str, component: str | None = None) -> bool:
     """Whether the folder already holds this checkpoint's complete weights."""
     held = _read(folder)
-    return _is_of(held, record, weights) and held.digest is not None and weights in storage.names(folder)
+    return _is_of(held, record, weights, component) and held.digest is not None and weights in storage.names(folder)
 
 
 def output_source(folder: str) -> str | None:
     """The name of the checkpoint that an output folder was made from."""
     return _read(folder).checkpoint
+
+
+def output_component(folder: str) -> str | None:
+    """The component whose weights an output folder gets in place of the model's own, if any."""
+    return _read(folder).component
+
+
+def refuse_component(folder: str) -> None:
+    """For a reader that is about to take the weights of an output's checkpoint for those of the output."""
+    if (held := _read(folder)).component is not None:
+        raise UsageError(
+            f"{folder} is for the weights of {held.component!r}, and does not hold them whole: it is an adapter, or "
+            f"the run has not ended. For the model's own weights, name the checkpoint {held.checkpoint} beside it."
+        )
 
 
 def holds_weights(folder: str) -> bool:
@@ -276,10 +297,10 @@ def _present(folder: str, names: Collection[str]) -> set[str]:
     return {name for name in names if name in entries or ("/" in name and storage.kind(storage.join(folder, name)))}
 
 
-def _is_of(held: _Contents, record: Record, weights: str | None) -> bool:
+def _is_of(held: _Contents, record: Record, weights: str | None, component: str | None) -> bool:
     # The time tells apart two checkpoints that had the same name.
-    wanted = record.name, record.manifest.created_ns, weights
-    return (held.checkpoint, held.created_ns, held.weights) == wanted
+    wanted = record.name, record.manifest.created_ns, weights, component
+    return (held.checkpoint, held.created_ns, held.weights, held.component) == wanted
 
 
 def _stays_inside(folder: str, name: str) -> bool:
@@ -290,7 +311,7 @@ def _stays_inside(folder: str, name: str) -> bool:
 
 def _write(folder: str, held: _Contents) -> None:
     # An earlier release takes a record with a field that it does not know for a damaged one.
-    fields = {name: value for name, value in asdict(held).items() if name != "derived" or value}
+    fields = {name: value for name, value in asdict(held).items() if name not in ("derived", "component") or value}
     text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=2)
     storage.write_bytes(storage.join(folder, RECORD_NAME), text.encode() + b"\n")
 

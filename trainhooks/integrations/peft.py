@@ -35,9 +35,14 @@ class PeftProcessor(CheckpointProcessor):
     skip_frozen = True
 
     def __init__(
-        self, skip_saving_parameters: str | Sequence[str] = (), *, tokenizer: Any = None, skip_frozen: bool = True
+        self,
+        skip_saving_parameters: str | Sequence[str] = (),
+        *,
+        tokenizer: Any = None,
+        skip_frozen: bool = True,
+        output_from: str | None = None,
     ) -> None:
-        super().__init__(skip_saving_parameters, tokenizer=tokenizer, skip_frozen=skip_frozen)
+        super().__init__(skip_saving_parameters, tokenizer=tokenizer, skip_frozen=skip_frozen, output_from=output_from)
 
     def frozen_names(self, model: Module) -> list[str]:
         """All that is frozen, less what the pretrained model cannot give back, such as an adapter at rest."""

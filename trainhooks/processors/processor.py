@@ -48,7 +48,8 @@ class CheckpointProcessor:
 
     Tensors that match a glob in ``skip_saving_parameters`` are left out for as long as they do not change.
     So is all that does not train, with ``skip_frozen``.
-    A ``tokenizer`` is saved into the output folders. For another file format, override ``save_model_state`` and
+    A ``tokenizer`` is saved into the output folders. With ``output_from``, they get the weights of that component,
+    such as an EMA, in place of the model's own. For another file format, override ``save_model_state`` and
     ``load_model_state`` and set ``model_suffix``.
 
     Under ``torch.distributed``, every rank calls ``save_checkpoints``, ``load_checkpoints`` and ``initialize_model``.
@@ -66,10 +67,19 @@ class CheckpointProcessor:
     """Whether checkpoints also leave out all that ``frozen_names`` lists."""
     tokenizer: Any = None
     """An object with ``save_pretrained``, whose files go into the output folders."""
+    output_from: str | None = None
+    """The name of the component whose weights the output folders get, under the model's names."""
 
     def __init__(
-        self, skip_saving_parameters: str | Sequence[str] = (), *, tokenizer: Any = None, skip_frozen: bool = False
+        self,
+        skip_saving_parameters: str | Sequence[str] = (),
+        *,
+        tokenizer: Any = None,
+        skip_frozen: bool = False,
+        output_from: str | None = None,
     ) -> None:
+        if output_from is not None and not (isinstance(output_from, str) and output_from):
+            raise UsageError(f"output_from must be a component's name, such as 'ema', not {output_from!r:.80}.")
         if not isinstance(skip_frozen, bool):
             raise UsageError(f"skip_frozen must be True or False, not {skip_frozen!r}.")
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
@@ -77,6 +87,7 @@ class CheckpointProcessor:
         self.skip_saving_parameters = as_patterns(skip_saving_parameters, argument="skip_saving_parameters")
         self.skip_frozen = skip_frozen
         self.tokenizer = tokenizer
+        self.output_from = output_from
 
     def save_checkpoints(self, state: TrainingState | Snapshot, prefix: PathLike) -> Checkpoint:
         """Write the pair and its manifest at ``prefix``, atomically and durably.
@@ -125,6 +136,8 @@ class CheckpointProcessor:
 
     def link(self, path: PathLike, directory: PathLike) -> None:
         """Put a checkpoint's weights in ``directory``: a hardlink where that works, else a copy."""
+        if self.output_from is not None:
+            raise UsageError("link() gives the model's own weights. Only a Run's output folders follow output_from.")
         if not self.should_save_on_rank(current_rank()):
             return
         record, folder = locate_one(path, folders=True), storage.resolve(directory)

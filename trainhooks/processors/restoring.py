@@ -14,7 +14,7 @@ from trainhooks import storage
 from trainhooks.errors import DamageError, MismatchError, MissingFileError
 from trainhooks.folder.catalogue import Checkpoint, Record
 from trainhooks.folder.locate import locate, locate_one, locate_with_outputs, read_newest_whole
-from trainhooks.folder.outputs import derived_names
+from trainhooks.folder.outputs import derived_names, refuse_component
 from trainhooks.formats.foreign_state import read_training_state
 from trainhooks.formats.manifest import TRAINER_STATE
 from trainhooks.formats.trainer_state import StoredState
@@ -60,6 +60,8 @@ class Load:
     def _find(self, path: str) -> list[Record]:
         """An output folder stands for its checkpoint, unless it holds all that is wanted: the model's state dict."""
         needs_source = self.all_state or (storage.kind(path) == "folder" and derived_names(path))
+        if needs_source and not self.all_state:
+            refuse_component(path)
         return locate_with_outputs(path) if needs_source else locate(path)
 
     def _checkpoint(self, record: Record) -> LoadReport:

@@ -144,7 +144,7 @@ class Launch:
         if cut_off and not store.is_used:
             store.check_other_disks()
         rules = _with_earlier_rankings(self._wishes.rules, store, speaks=ranks.is_leader)
-        publisher = Publisher(directory, self._processor, self._state, rules)
+        publisher = ranks.together(lambda: Publisher(directory, self._processor, self._state, rules))
         ranks.on_leader(lambda: publisher.prepare(store.records))
         return RunFolder(self._processor, store, publisher, folders, rules, self._wishes.policy)
 

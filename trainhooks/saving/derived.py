@@ -14,6 +14,7 @@ from trainhooks.folder.catalogue import Record
 from trainhooks.formats import safetensors_file
 from trainhooks.layouts.codec import Codec
 from trainhooks.layouts.reader import Reader
+from trainhooks.saving.component_weights import ComponentWeights
 from trainhooks.weights.kernels import Kernel, apply_kernels
 
 
@@ -33,17 +34,26 @@ def checked_kernels(kernels: object, taken: Collection[str]) -> dict[str, Kernel
 
 
 def publish_derived(
-    folder: str, record: Record, extras: Mapping[str, bytes], kernels: Mapping[str, Kernel], codec: Codec
+    folder: str,
+    record: Record,
+    extras: Mapping[str, bytes],
+    kernels: Mapping[str, Kernel],
+    codec: Codec,
+    component: ComponentWeights | None,
 ) -> None:
     """The checkpoint is verified and read only if the folder does not have its files yet."""
     with contextlib.ExitStack() as stack:
-        stored = functools.cache(lambda: Reader(record, stack, codec).weights())
+
+        @functools.cache
+        def stored() -> Mapping[str, Any]:
+            reader = Reader(record, stack, codec)
+            return component.in_place_of(reader.weights(), reader) if component else reader.weights()
 
         def write(kernel: Kernel, file: BinaryIO) -> None:
             _write_untied(file, apply_kernels(kernel, stored()))
 
         producers = {name: functools.partial(write, kernel) for name, kernel in kernels.items()}
-        outputs.publish_derived(folder, record, extras, producers)
+        outputs.publish_derived(folder, record, extras, producers, component.name if component else None)
 
 
 def _write_untied(file: BinaryIO, weights: Mapping[str, Any]) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from trainhooks import storage
@@ -12,11 +13,14 @@ from trainhooks.errors import DamageError
 from trainhooks.folder import outputs
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
 from trainhooks.folder.commit import DAMAGED_FOLDER, SET_ASIDE_FOLDER
+from trainhooks.formats import plain
 from trainhooks.formats.manifest import MODEL, Retention
 from trainhooks.layouts.codec import is_overridden, own_readers
+from trainhooks.layouts.reader import Reader
 from trainhooks.processors.output_files import files_in, scratch_folder
 from trainhooks.processors.processor import CheckpointProcessor
 from trainhooks.ranks import Ranks
+from trainhooks.saving.component_weights import ComponentWeights
 from trainhooks.saving.derived import checked_kernels, publish_derived
 from trainhooks.saving.tidying import LinkDamageError, tried_again_later
 from trainhooks.saving.whole_weights import whole_weights
@@ -33,6 +37,8 @@ class Publisher:
     def __init__(self, directory: str, processor: CheckpointProcessor, state: TrainingState, rules: Retention) -> None:
         self._directory, self._processor, self._state, self._rules = directory, processor, state, rules
         self._weights_name = outputs.weights_name(processor.model_suffix)
+        self._from = processor.output_from
+        self._component = None if self._from is None else ComponentWeights(live_state(state), self._from)
         self._extras: dict[str, bytes] = {}
         self._kernels: dict[str, Kernel] = {}
         # The outputs whose weights this launch has put there, and so need not check.
@@ -72,7 +78,7 @@ class Publisher:
             folder = storage.join(self._directory, name)
             if derives:
                 ranks.on_leader(partial(self._derive, folder, record))
-            elif outputs.linkable_weights(record) is None:
+            elif self._component or outputs.linkable_weights(record) is None:
                 self._write_whole(folder, record, ranks)
             else:
                 ranks.on_leader(partial(self._warn_if_behind, folder, record))
@@ -98,15 +104,30 @@ class Publisher:
 
     def _derive(self, folder: str, record: Record) -> None:
         self._keep_orphan(folder)
-        publish_derived(folder, record, self._extras, self._kernels, self._processor)
+        publish_derived(folder, record, self._extras, self._kernels, self._processor, self._component)
 
     def _link(self, folder: str, record: Record) -> None:
         """A checkpoint that is partial or sharded gives its output no weights until ``complete``."""
         self._keep_orphan(folder)
         weights = outputs.linkable_weights(record)
-        place = None if weights is None else partial(self._link_weights, folder, record, weights.digest)
-        weights_name = self._weights_name if weights is None else outputs.weights_name(weights.suffix)
-        outputs.publish(folder, record, self._extras, weights_name, place, record.manifest.readers.get(MODEL))
+        if weights is None or self._component:
+            self._publish(folder, record, None if weights is None else partial(self._write_component, folder, record))
+            return
+        place, name = partial(self._link_weights, folder, record, weights.digest), outputs.weights_name(weights.suffix)
+        outputs.publish(folder, record, self._extras, name, place, record.manifest.readers.get(MODEL))
+
+    def _publish(self, folder: str, record: Record, write: Callable[[str], storage.Digest] | None) -> None:
+        """For weights that this launch's processor writes, and that are no link."""
+        reader = own_readers(self._processor).get(MODEL)
+        outputs.publish(folder, record, self._extras, self._weights_name, write, reader, self._from)
+
+    def _write_component(self, folder: str, record: Record, path: str) -> storage.Digest:
+        assert self._component is not None
+        self._placed.add(folder)
+        with contextlib.ExitStack() as stack:
+            reader = Reader(record, stack, self._processor)
+            weights = plain.encode(self._component.in_place_of(reader.weights(), reader), "model")
+            return storage.write(path, partial(self._processor.save_model_state, weights))
 
     def _link_weights(self, folder: str, record: Record, digest: storage.Digest, path: str) -> storage.Digest | None:
         self._placed.add(folder)
@@ -126,13 +147,12 @@ class Publisher:
         return found
 
     def _write_whole(self, folder: str, record: Record, ranks: Ranks) -> None:
-        if ranks.on_leader(lambda: outputs.has_weights(folder, record, self._weights_name)):
+        if ranks.on_leader(lambda: outputs.has_weights(folder, record, self._weights_name, self._from)):
             return
         ranks.on_leader(partial(self._keep_orphan, folder))
-        weights = whole_weights(self._processor, record, live_state(self._state), ranks)
+        weights = whole_weights(self._processor, record, live_state(self._state), ranks, self._component)
         place = partial(storage.write, produce=partial(self._processor.save_model_state, weights))
-        reader = own_readers(self._processor).get(MODEL)
-        ranks.on_leader(lambda: outputs.publish(folder, record, self._extras, self._weights_name, place, reader))
+        ranks.on_leader(partial(self._publish, folder, record, place))
 
     def _replace_damaged(self, records: Sequence[Record]) -> None:
         for name in outputs.output_names(self._rules):

@@ -15,6 +15,7 @@ from trainhooks.layouts.codec import Codec
 from trainhooks.layouts.pair import gathered
 from trainhooks.layouts.reader import Reader
 from trainhooks.ranks import Ranks
+from trainhooks.saving.component_weights import ComponentWeights
 from trainhooks.state.frozen_base import base_values
 from trainhooks.state.live import LiveState
 from trainhooks.tensors.identity import identity
@@ -22,16 +23,25 @@ from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_state_
 from trainhooks.weights.loading import plan_load
 
 
-def whole_weights(codec: Codec, record: Record, live: LiveState, ranks: Ranks) -> Mapping[str, Any]:
+def whole_weights(
+    codec: Codec, record: Record, live: LiveState, ranks: Ranks, component: ComponentWeights | None
+) -> Mapping[str, Any]:
     """The checkpoint's weights with the frozen base put back: on the leader, and empty elsewhere. A collective."""
     with contextlib.ExitStack() as stack:
         reader = Reader(record, stack, codec)
         skipped = ranks.on_leader(lambda: dict(reader.skipped()))
         base = gathered(ranks.together(lambda: base_values(live.model, skipped, live.base, record.path)), ranks)
         stored = ranks.together(lambda: reader.weights() if ranks.is_leader else {})
-    held = unwrapped_state_dict(live.model)
-    if not ranks.is_leader:
-        return {}
+        held = unwrapped_state_dict(live.model)
+        whole = _in_order(stored, base, held) if ranks.is_leader else {}
+        if component is not None:
+            whole = ranks.together(lambda: component.in_place_of(whole, reader) if ranks.is_leader else {})
+    encoded: Mapping[str, Any] = plain.encode(whole, "model")
+    return encoded
+
+
+def _in_order(stored: Mapping[str, Any], base: Mapping[str, Any], held: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Both sets of values, in the order and with the ties of the live model's."""
     values = {**stored, **base}
     tied: dict[Hashable, Any] = {}
     whole = OrderedDict(
@@ -40,8 +50,7 @@ def whole_weights(codec: Codec, record: Record, live: LiveState, ranks: Ranks) -
         if name in values
     )
     whole.update({name: value for name, value in values.items() if name not in whole})
-    encoded: Mapping[str, Any] = plain.encode(set_metadata(whole, metadata_of(stored)), "model")
-    return encoded
+    return set_metadata(whole, metadata_of(stored))
 
 
 def put_back_base(codec: Codec, record: Record, live: LiveState, ranks: Ranks) -> None:

@@ -16,7 +16,7 @@ from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import scan
 from trainhooks.folder.locate import locate
-from trainhooks.folder.outputs import derived_names
+from trainhooks.folder.outputs import derived_names, output_component
 from trainhooks.folder.retention import last, ranked
 from trainhooks.formats import huggingface
 from trainhooks.formats.adapted_model import ADAPTER_CONFIG
@@ -252,7 +252,8 @@ def _whole_output(source: Source) -> str:
         run = storage.parent(source.path)
         for name, origin in outputs_in(run).items():
             folder = storage.join(run, name)
-            if origin == source.record.name and not derived_names(folder) and huggingface.weights_file(folder):
+            is_other = derived_names(folder) or output_component(folder)
+            if origin == source.record.name and not is_other and huggingface.weights_file(folder):
                 return f" Or export {folder}, which holds these weights whole."
     return ""
 

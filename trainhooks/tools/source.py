@@ -14,7 +14,7 @@ from trainhooks import storage
 from trainhooks.errors import FormatError, UsageError
 from trainhooks.folder.catalogue import TRAINER_STATE_MARK, Record
 from trainhooks.folder.locate import locate_with_outputs
-from trainhooks.folder.outputs import derived_names, output_source
+from trainhooks.folder.outputs import derived_names, output_source, refuse_component
 from trainhooks.formats.nesting import AmbiguousWeightsError, find_weights
 from trainhooks.hooks.arguments import flag, several
 from trainhooks.layouts.codec import Codec, codec_to_read_with
@@ -98,6 +98,7 @@ def _past_empty_output(path: str) -> str:
     """An output without whole weights stands for its checkpoint: an adapter, or that of an unfinished partial run."""
     is_output = storage.kind(path) == "folder" and output_source(path)
     if is_output and (derived_names(path) or not any(map(is_weights_name, storage.names(path)))):
+        refuse_component(path)
         return next((record.path for record in locate_with_outputs(path)), path)
     return path
 
