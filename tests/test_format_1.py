@@ -65,14 +65,14 @@ class History(th.Hook):
         self.recent, self.total = state["recent"], state["total"]
 
 
-def train(case, directory, seed, stop=None, wrap=lambda model: model):
+def train(case, directory, seed, stop=None, wrap=lambda model: model, more=()):
     seed_everything(seed)
     processor, skipped, loader_type = CASES[case]
     model, history, noise = wrap(Model()), History(), torch.Generator().manual_seed(seed)
     optimizer = torch.optim.SGD([model.weight], lr=0.5, momentum=0.5)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
     loader = loader_type(Samples(), batch_size=2, shuffle=True)
-    hooks = [th.CheckpointHook(keep_last=1), th.BestCheckpointHook("score"), history, StopAt(stop)]
+    hooks = [th.CheckpointHook(keep_last=1), th.BestCheckpointHook("score"), history, StopAt(stop), *more]
     objects = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler, "components": {"noise": noise}}
     with th.Run(directory, hooks=hooks, processor=processor(skipped), config={"case": case}, **objects) as run:
         for epoch in run.epochs(3):
@@ -98,6 +98,16 @@ def test_format_1_resumes_exactly(tmp_path, case):
     assert versions == [1, 2]
     assert th.load_weights(folder / "output")["tied"].tolist() == EXPECTED[case]
     assert th.load_weights(folder / "output_best")["calls"] == 4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_fork_inherits_the_best_of_a_format_1_folder(tmp_path, case, caplog):
+    start = th.LoadCheckpointHook(resume_from=shutil.copytree(FIXTURES / case, tmp_path / "old"))
+    assert train(case, tmp_path / "fork", seed=1, more=[start]) == EXPECTED[case]
+    assert names(tmp_path / "fork") == ["inherited_epoch_1", "epoch_3"]
+    assert th.load_weights(tmp_path / "fork/output_best")["calls"] == 4
+    assert th.load_weights(tmp_path / "fork/inherited_epoch_1")["calls"] == 4
+    assert "override" not in caplog.text
 
 
 def test_copy_in_a_format_1_folder_is_not_pruned(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import trainhooks as th
 from tests.ranks.jobs import Gathered, Replicated, Sharded, whole
-from tests.training import assert_same
+from tests.training import assert_same, names
 
 pytestmark = pytest.mark.ranks(2)
 every_job = pytest.mark.parametrize("kind", [Replicated, Sharded, Gathered])
@@ -21,3 +21,15 @@ def test_outputs_hold_the_average_whole(folder, kind):
         {name: found[name] for name in found if "running" not in name},
         {name: expected[name] for name in expected if "running" not in name},
     )
+
+
+@every_job
+def test_a_fork_carries_on_from_its_parents_best(folder, kind):
+    def hooks(*more):
+        return [th.CheckpointHook(), th.BestCheckpointHook("score", restore_best=True), *more]
+
+    parent = kind(folder / "parent").train(2, hooks(), [2, 1])
+    fork = kind(folder / "fork").train(3, hooks(th.LoadCheckpointHook(resume_from=parent.directory)), [0, 0, 1.5])
+    assert names(fork.directory) == ["inherited_epoch_1", "epoch_3"]
+    assert_same(fork.weights, parent.weights)
+    assert_same(dict(th.load_weights(fork.directory / "output_best")), parent.weights)

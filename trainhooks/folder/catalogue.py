@@ -86,6 +86,11 @@ class Record:
             is_pinned=manifest.pinned,
         )
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it is one of the best of the run's parent. It ranks, and counts for nothing else."""
+        return self.manifest.origin.inherited is not None
+
     def files(self, *roles: str) -> list[StoredFile]:
         return [file for file in self.manifest.files if file.role in roles]
 

@@ -77,8 +77,9 @@ def output_names(rules: Retention) -> dict[str, Ranking | None]:
 
 def output_sources(records: Sequence[Record], rules: Retention) -> dict[str, Record]:
     """The checkpoint that each output folder should hold, for those that have one."""
+    own = [record for record in records if not record.is_inherited]
     choices = {
-        name: records[-1:] if ranking is None else best_records(records, ranking)
+        name: own[-1:] if ranking is None else best_records(records, ranking)
         for name, ranking in output_names(rules).items()
     }
     return {name: found[0] for name, found in choices.items() if found}
@@ -286,6 +287,16 @@ def set_weights_aside(folder: str, under: str) -> str:
     for suffix in suffixes:
         storage.remove(folder + suffix)
     return place
+
+
+def withdraw(folder: str) -> None:
+    """Take the weights and the scores out of an output that no checkpoint stands behind any more."""
+    held = _read(folder)
+    for name in (*held.digests, RESULT_NAME):
+        if _stays_inside(folder, name):
+            storage.remove(storage.join(folder, name))
+    storage.sync(folder)
+    _write(folder, _Contents(held.files))
 
 
 def _result(record: Record) -> bytes:

@@ -36,19 +36,28 @@ def best_records(records: Sequence[Record], ranking: Ranking) -> list[Record]:
     return [by_path[item.path] for item in ranked([record.checkpoint for record in records], ranking)]
 
 
+def best_scores(records: Sequence[Record], rules: Retention) -> dict[str, float]:
+    """The best value of each ranked metric that has one."""
+    winners = {ranking.metric_key: best_records(records, ranking) for ranking in rules.best}
+    return {key: found[0].manifest.metrics[key] for key, found in winners.items() if found}
+
+
 def reasons_to_keep(records: Sequence[Record], rules: Retention, policy: Policy | None = None) -> dict[str, list[str]]:
     """For the path of each checkpoint, oldest first, why it stays. No reason means that it goes."""
-    own = tuple(record.checkpoint for record in made_by_the_run(records))
+    made = made_by_the_run(records)
+    own = tuple(record.checkpoint for record in made if not record.is_inherited)
     reasons = {record.path: ["not made by the run"] for record in records}
-    reasons.update((item.path, []) for item in own)
-    for reason, rule in _rules(rules, policy) if own else ():
-        for item in rule(own):
+    reasons.update((item.path, []) for item in made)
+    for reason, rule in _rules(rules, policy):
+        # What a fork has inherited stays only for its score.
+        among = tuple(record.checkpoint for record in made) if reason.startswith(BEST) else own
+        for item in rule(among) if among else ():
             reasons[item.path].append(reason)
     return reasons
 
 
 def surplus(records: Sequence[Record], rules: Retention, policy: Policy | None) -> list[Record]:
-    if rules.periodic and rules.keep_last is None and policy is None:
+    if rules.periodic and rules.keep_last is None and policy is None and not any(item.is_inherited for item in records):
         return []
     reasons = reasons_to_keep(records, rules, policy)
     return [record for record in records if not reasons[record.path]]
@@ -60,7 +69,7 @@ def _rules(rules: Retention, policy: Policy | None) -> Iterator[tuple[str, Polic
     for ranking in rules.best:
         for place in range(ranking.keep):
             number = f" #{place + 1}" if ranking.keep > 1 else ""
-            yield f"best {ranking.metric_key}{number}", partial(_at_place, ranking=ranking, place=place)
+            yield f"{BEST} {ranking.metric_key}{number}", partial(_at_place, ranking=ranking, place=place)
     yield "kept for good", partial(filter, lambda item: item.is_pinned)
     if every := rules.keep_every_epochs:
         yield (

@@ -92,6 +92,7 @@ class Origin:
     resumed_from: str | None = None
     parent: str | None = None
     adopted: tuple[int, ...] = ()
+    inherited: int | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -101,6 +102,8 @@ class Manifest:
     epoch_end: bool = False
     created_ns: int = 0
     metrics: Mapping[str, float] = field(default_factory=dict)
+    # The best score under each ranking, among the checkpoints that the run had until this one.
+    best_before: Mapping[str, float] = field(default_factory=dict)
     reasons: tuple[str, ...] = ()
     pinned: bool = False
     finite: bool = True
@@ -122,6 +125,7 @@ def json_metrics(metrics: Mapping[str, float]) -> dict[str, float | str]:
 def encode(manifest: Manifest) -> bytes:
     fields = asdict(manifest)
     fields["metrics"] = json_metrics(manifest.metrics)
+    fields["best_before"] = json_metrics(manifest.best_before)
     fields["files"] = [_file_entry(file) for file in manifest.files]
     record = {"format": _MARK, "format_version": fields.pop("version"), **fields}
     body = json.dumps(record, indent=2, allow_nan=False).removesuffix("\n}").encode() + b",\n  "
@@ -203,6 +207,7 @@ def _manifest(record: Any) -> Manifest:
         epoch_end=_typed(record["epoch_end"], bool),
         created_ns=_count(record["created_ns"]),
         metrics={key: float(value) for key, value in _typed(record["metrics"], dict).items()},
+        best_before={key: float(value) for key, value in _typed(record.get("best_before", {}), dict).items()},
         reasons=tuple(_typed(reason, str) for reason in _typed(record["reasons"], list)),
         pinned=_typed(record["pinned"], bool),
         finite=_typed(record["finite"], bool),
@@ -219,6 +224,7 @@ def _manifest(record: Any) -> Manifest:
 def _origin(entry: Any) -> Origin:
     texts: dict[str, Any] = {key: _text(entry[key]) for key in ("run", "name", "folder", "resumed_from", "parent")}
     adopted = tuple(map(_count, _typed(entry["adopted"], list)))
+    texts["inherited"] = None if entry.get("inherited") is None else _count(entry["inherited"])
     return Origin(launch=_count(entry["launch"]), adopted=adopted, versions=_texts(entry["versions"]), **texts)
 
 

@@ -33,6 +33,7 @@ class Occasion:
     created_ns: int = field(default_factory=time.time_ns)
     # The manifests of earlier saves under this name, the newest first. This save takes their place.
     replaced: Sequence[Manifest] = ()
+    best_before: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Snapshot:
             epoch_end=occasion.epoch_end,
             created_ns=occasion.created_ns,
             metrics={**earlier.metrics, **self.trainer.metrics},
+            best_before=occasion.best_before,
             reasons=tuple(dict.fromkeys((*earlier.reasons, *occasion.reasons))),
             pinned=occasion.pinned or any(manifest.pinned for manifest in occasion.replaced),
             finite=finite,

@@ -22,6 +22,7 @@ from trainhooks.run.position import LoopPosition
 from trainhooks.run.resume import origin_of_launch, start
 from trainhooks.run.safe_points import Point, SafePoints
 from trainhooks.run.stages import Stages
+from trainhooks.saving.fork import inherit_best
 from trainhooks.saving.publish import Publisher
 from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.saver import Saver
@@ -79,6 +80,8 @@ class Launch:
             self.pitfalls.check_folder(directory)
         started = start(self._to, state, ranks, self._wishes.start or StartPolicy(), stack)
         origin = ranks.on_leader(lambda: origin_of_launch(self._to.store, started))
+        if not started.own:
+            inherit_best(self._to, live, ranks, origin, started.parent)
         savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background))
         stack.push(lambda kind, error, trace: _close_saver(saver, error))
         self.points = SafePoints(saver, ranks, stages, context, self._wishes, position, findings)
@@ -123,7 +126,7 @@ class Launch:
         for _ in range(2):
             self.points.reach(Point.BLOCK_END)
             self.points.wait()
-        if self.context.progress.step and not self._to.store.records:
+        if self.context.progress.step and not self._to.store.is_used:
             self.pitfalls.nothing_saved()
         self._to.publisher.complete(self._to.store.records, self._ranks)
         if self._wishes.restore_best is not None:

@@ -34,6 +34,8 @@ class Start:
 
     report: LoadReport | None
     own: bool
+    # The checkpoint of another run whose whole state was loaded.
+    parent: str | None = None
 
 
 def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy, stack: contextlib.ExitStack) -> Start:
@@ -80,7 +82,7 @@ def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy
         report = load_source()
     if ranks.is_leader:
         _log_start(store, report, state.progress if own or policy.load_all_state else None)
-    return Start(report, own)
+    return Start(report, own, report.path if report and policy.load_all_state and not own else None)
 
 
 def origin_of_launch(store: Store, started: Start) -> Origin:

@@ -18,6 +18,7 @@ from trainhooks.errors import StorageError, UsageError
 from trainhooks.folder.catalogue import Checkpoint, Record
 from trainhooks.folder.commit import NameTakenError
 from trainhooks.folder.ownership import name_for
+from trainhooks.folder.retention import best_scores
 from trainhooks.formats.manifest import Origin
 from trainhooks.layouts.reader import warn_if_unreadable
 from trainhooks.layouts.snapshot import Occasion, Snapshot
@@ -152,6 +153,7 @@ class Saver:
             # Later than its predecessor, even if this machine's clock is behind.
             created_ns=max([time.time_ns(), *(item.manifest.created_ns + 1 for item in to.store.records[-1:])]),
             replaced=to.store.saved_before_as(name, self._origin),
+            best_before=best_scores(to.store.records, to.rules),
         )
         return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer_ranks, folders=to.folders)
 

@@ -38,13 +38,15 @@ class Store:
 
     @property
     def is_used(self) -> bool:
-        return bool(self.records or self._unusable)
+        """Whether the run has saved anything of its own here."""
+        inherited = {record.path for record in self.records if record.is_inherited}
+        return any(item.path not in inherited for items in (self.records, self._unusable) for item in items)
 
     def check_other_disks(self) -> None:
         """Where the ranks share no disk, a run would start afresh if its leader had moved to another machine."""
 
         def check() -> None:
-            if not self._ranks.is_leader and scan(self.directory).records:
+            if not self._ranks.is_leader and not all(item.is_inherited for item in scan(self.directory).records):
                 raise UsageError(
                     f"{self.directory} has checkpoints on this rank's disk and none on the disk of rank "
                     f"{self._ranks.leader}, which loads them. Keep that rank on one machine, or use a shared disk."
@@ -56,9 +58,8 @@ class Store:
         """``load`` the newest checkpoint that is whole. Only then are the damaged ones set aside."""
         listed = {record.path for record in self.records}
         known = [item.problem for item in self._unusable if item.path not in listed]
-        result = self.load_first(
-            self.records[::-1], load, lambda errors: all_damaged(self.directory, [*known, *errors])
-        )
+        own = [record for record in reversed(self.records) if not record.is_inherited]
+        result = self.load_first(own, load, lambda errors: all_damaged(self.directory, [*known, *errors]))
         remaining = {record.path: record for record in self.records}
         for item in self._unusable:
             if item.path in remaining or item.path not in listed:
@@ -90,6 +91,15 @@ class Store:
             except StorageError as error:
                 log.warning("Could not check %s, the best by %s. %s", best[0].name, ranking.metric_key, error)
             return
+
+    def check_all(self) -> None:
+        """Set aside each checkpoint that is damaged."""
+        for record in self.records:
+            try:
+                self._verify(record)
+            except DamageError as error:
+                self._set_aside(record.path, record, str(error))
+        self._unusable = []
 
     def with_added(self, record: Record) -> list[Record]:
         """The records as they are once this one is committed. Local."""

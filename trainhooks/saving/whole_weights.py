@@ -9,15 +9,20 @@ from typing import Any
 
 import torch
 
+from trainhooks import storage
+from trainhooks.errors import MismatchError
+from trainhooks.folder import outputs
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import plain
 from trainhooks.layouts.codec import Codec
+from trainhooks.layouts.loose import read_output
 from trainhooks.layouts.pair import gathered
 from trainhooks.layouts.reader import Reader
 from trainhooks.ranks import Ranks
 from trainhooks.saving.component_weights import ComponentWeights
 from trainhooks.state.frozen_base import base_values
 from trainhooks.state.live import LiveState
+from trainhooks.tensors.fingerprints import fingerprint
 from trainhooks.tensors.identity import identity
 from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_state_dict
 from trainhooks.weights.loading import plan_load
@@ -61,5 +66,21 @@ def put_back_base(codec: Codec, record: Record, live: LiveState, ranks: Ranks) -
         reader = Reader(record, stack, codec)
         reader.open_everywhere(ranks, all_state=False)
         skipped = ranks.together(reader.skipped)
-    base = ranks.together(lambda: base_values(live.model, skipped, live.base, record.path))
+    try:
+        base = ranks.together(lambda: base_values(live.model, skipped, live.base, record.path))
+    except MismatchError:
+        # A fork may train what its parent had frozen. Its output was made whole before it did.
+        if (base := ranks.on_leader(lambda: _from_output(codec, record, skipped))) is None:
+            raise
     ranks.together(lambda: plan_load(live.model, base, strict=False).apply())
+
+
+def _from_output(codec: Codec, record: Record, skipped: Mapping[str, str]) -> Any:
+    """The tensors that a checkpoint left out, if one of its run's outputs still has them. Else None."""
+    for name in outputs.output_names(record.manifest.retention):
+        folder = storage.join(storage.parent(record.path), name)
+        if outputs.output_source(folder) == record.name:
+            weights = read_output(folder, codec, trusted=False, mapped=False) or {}
+            if all(key in weights and fingerprint(weights[key]) == skipped[key] for key in skipped):
+                return {key: weights[key] for key in skipped}
+    return None

@@ -214,7 +214,7 @@ def _paths(path: str, pick: str | None, count: int, metric: str | None, rule: st
             f"{argument('pick')} and {argument('average')} choose from a run folder, "
             f"and {path} is none. Check the path."
         )
-    checkpoints = [record.checkpoint for record in records]
+    checkpoints = [record.checkpoint for record in records if best or not record.is_inherited]
     ranking = choose_ranking(records, metric, rule, count) if best else None
     chosen = {item.path for item in (ranked(checkpoints, ranking) if ranking else last(checkpoints, count))}
     if len(chosen) < count:

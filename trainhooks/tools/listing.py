@@ -58,7 +58,8 @@ def rows_of(folder: str, catalogue: Catalogue) -> list[Row]:
     whole = [item for item in catalogue.records if not problems[item.path]]
     reasons = reasons_to_keep(whole, latest_rules(whole))
     outputs = outputs_in(folder)
-    resumed = next((item for item in without_other_runs(catalogue.records)[::-1] if not problems[item.path]), None)
+    own = [item for item in without_other_runs(catalogue.records) if not item.is_inherited]
+    resumed = next((item for item in reversed(own) if not problems[item.path]), None)
     return [Row(storage.basename(item.path), item.path, problem=item.problem) for item in catalogue.damaged] + [
         Row(
             item.name,
