@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 from ignite.engine import DeterministicEngine, Engine, Events
+from ignite.handlers import Checkpoint, DiskSaver
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import trainhooks as th
@@ -158,6 +159,29 @@ def test_validation_loader_that_keeps_random_state_is_named_once(tmp_path, caplo
     validation = ordinary(generator=torch.Generator())
     Launch(tmp_path, None, extra=on(Events.EPOCH_COMPLETED, lambda job: job.evaluator.run(validation))).run()
     assert ["evaluator's loader" in message for message in alarms(caplog)] == [True]
+
+
+def test_scaler_and_ignites_own_checkpoints_carry_on_and_completed_sees_the_last_checkpoint(tmp_path, caplog):
+    newest = []
+
+    def extra(job):
+        scaler = job.engine.state.scaler = torch.amp.GradScaler("cpu", init_scale=1, growth_interval=2)
+        weight = torch.ones((), requires_grad=True)
+
+        @job.engine.on(Events.ITERATION_COMPLETED)
+        def scaled_step():
+            scaler.scale(weight * 0).backward()
+            scaler.step(torch.optim.SGD([weight]))
+            scaler.update()
+
+        theirs = Checkpoint({"net": job.model}, DiskSaver(tmp_path / "theirs", require_empty=False))
+        job.engine.add_event_handler(Events.ITERATION_COMPLETED, theirs)
+        job.engine.add_event_handler(Events.COMPLETED, lambda: newest.append(names(tmp_path / "run")[-1]))
+
+    resumed, _ = in_pieces(tmp_path / "run", extra=extra)
+
+    assert (resumed.engine.state.scaler.get_scale(), newest, alarms(caplog)) == (8, ["epoch_2"], [])
+    assert os.listdir(tmp_path / "theirs") == ["net_6.pt"]
 
 
 def test_another_epoch_length_is_refused(tmp_path):

@@ -8,7 +8,7 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.registry import HOOKS
-from mmengine.runner import EpochBasedTrainLoop, loops
+from mmengine.runner import EpochBasedTrainLoop, FlexibleRunner, loops
 from torch.utils.data import DataLoader
 
 import trainhooks as th
@@ -160,6 +160,29 @@ def test_what_a_resume_would_lose_is_named(tmp_path, caplog):
 
     Launch(tmp_path, [StopAt(2)], randomness={"seed": 1}).train()
     assert "The seed was 0 and is now 1" in caplog.text
+
+
+def test_load_from_gives_the_first_weights_and_not_those_of_a_resume(tmp_path):
+    torch.manual_seed(1)
+    torch.save({"state_dict": Model().state_dict()}, tmp_path / "start.pth")
+    job = {"load_from": str(tmp_path / "start.pth"), "loop": {**EPOCHS, "max_epochs": 1}}
+
+    resumed, _ = in_pieces(tmp_path / "pieces", **job)
+
+    assert_same(resumed.outcome, Launch(tmp_path / "plain", False, **job).train().outcome)
+
+
+def test_persistent_training_workers_are_named(tmp_path, caplog):
+    job = Launch(tmp_path, [StopAt(1)], train_dataloader=loader(num_workers=1, persistent_workers=True)).train()
+    job.runner.train_dataloader._iterator = None
+    assert ["persistent" in message for message in alarms(caplog)] == [True]
+
+
+def test_flexible_runner_is_refused(tmp_path):
+    settings = {"train_dataloader": loader(), "train_cfg": dict(EPOCHS), "log_level": "ERROR"}
+    settings |= {"optim_wrapper": {"optimizer": {"type": "SGD", "lr": 0.1}}, "custom_hooks": [TrainhooksHook()]}
+    with pytest.raises(th.UsageError, match="FlexibleRunner"):
+        FlexibleRunner(Model(), work_dir=str(tmp_path), **settings).train()
 
 
 class OwnLoop(EpochBasedTrainLoop):

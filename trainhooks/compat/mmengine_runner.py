@@ -12,8 +12,10 @@ from mmengine.dataset import DefaultSampler, InfiniteSampler, worker_init_fn
 from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import BatchSampler, DataLoader
 
-from trainhooks.compat.attributes import Attributes
 from trainhooks.compat.patches import replaced
+
+# The place within accumulation, the count that a scheduler checks, and the group that holds the base rate.
+WRAPPER_STATE = ("_inner_count", "_global_step", "base_param_settings")
 
 
 def built_train_loop(runner: Runner) -> Any:
@@ -36,11 +38,6 @@ def set_counters(loop: Any, epoch: int, iteration: int) -> None:
 
 def update_val_interval(loop: Any) -> None:
     loop._decide_current_val_interval()
-
-
-def wrapper_state(wrapper: Any) -> Attributes:
-    """The place within accumulation, the count that a scheduler checks, and the group that holds the base rate."""
-    return Attributes(wrapper, only=("_inner_count", "_global_step", "base_param_settings"))
 
 
 class FirstPass:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from types import TracebackType
@@ -16,6 +17,7 @@ from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
 from trainhooks.hooks import arguments
 from trainhooks.processors.processor import CheckpointProcessor
+from trainhooks.run.held_parameters import with_parameters
 from trainhooks.run.lifecycle import Launch
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.safe_points import Point
@@ -107,6 +109,11 @@ class Run:
         return self._resumed_from
 
     @property
+    def resumed_own(self) -> bool:
+        """Whether that checkpoint is in the run's own folder. One from ``resume_from`` is another run's."""
+        return posixpath.dirname(self._resumed_from or "") == self._directory
+
+    @property
     def in_epoch(self) -> bool:
         """Whether an epoch has begun and not ended. On entering the block: whether the run was saved within one."""
         return self._position.in_epoch
@@ -173,6 +180,7 @@ class Run:
         It is for a trainer that owns its loop, and so cannot use ``epochs``. Call it first in each epoch, and
         ``epoch_end`` last. With ``total_epochs``, the last epoch is saved as it ends, before any later code runs.
         It begins an epoch whenever it is called, so the trainer must heed ``should_stop`` and its own total.
+        In an interrupted epoch it copies the parameters, to undo what the trainer does to them before the next batch.
         """
         run, position = self._opened(), self._position
         if self._started_epoch == position.epoch:
@@ -181,6 +189,10 @@ class Run:
         position.enter_epochs(total)
         run.pitfalls.check_schedulers()
         self._begin_epoch(run)
+        if position.put_back is not None:
+            # Frozen parameters that no checkpoint holds may be far more than the host has room for.
+            stores_all = not (self._processor.skip_frozen or self._processor.skip_saving_parameters)
+            position.put_back = with_parameters(position.put_back, live_state(self._state).model, frozen_too=stores_all)
         return position.epoch
 
     def step_start(self) -> None:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 from ignite.engine import DeterministicEngine, Engine
+from ignite.handlers import EMAHandler, StateParamScheduler
+from ignite.metrics import Metric
 from torch.nn import Module
 
 from trainhooks import CheckpointProcessor, Hook, Run, UsageError
-from trainhooks.compat.ignite_engine import stateful_parts
+from trainhooks.compat.ignite_engine import handlers_of
 from trainhooks.compat.patches import replaced
 from trainhooks.integrations.ignite.training import Training
+from trainhooks.integrations.toolkit import Attributes, RunFactory
 
 
 def attach(
@@ -38,43 +42,55 @@ def attach(
     engine's metrics as ``train/NAME``, and the evaluator's as ``val/NAME`` whenever it has run.
     """
     _check(engine, evaluator)
-    if isinstance(hooks, Iterable) and not isinstance(hooks, Mapping):
-        hooks = list(hooks)
-    objects: dict[str, Any] = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
-    with_objects: Any = functools.partial(
-        Run, **objects, hooks=hooks, processor=processor, background=background, audit=audit
-    )
-    # A Run that is never entered touches nothing, and refuses bad arguments here and not deep within the engine.
-    folder = with_objects(directory, components=components, per_rank_components=per_rank_components).directory
-    shared, own = dict(components or {}), dict(per_rank_components or {})
-    if taken := [name for name in (*shared, *own) if name.partition("/")[0] == "ignite"]:
-        raise UsageError(f"The component name {taken[0]!r} is kept for Ignite's own state. Choose another.")
-    groups = [item if isinstance(item, Mapping) else {"": item} for item in (optimizer, lr_scheduler, shared, own)]
-    known = {id(item) for group in groups for item in group.values()} | set(map(id, model.modules()))
+    objects = {"optimizer": optimizer, "lr_scheduler": lr_scheduler}
+    objects |= {"components": components, "per_rank_components": per_rank_components}
+    options = {"hooks": hooks, "processor": processor, "config": config, "background": background, "audit": audit}
+    runs = RunFactory("ignite", directory, model=model, **objects, **options)
+    groups = [item.values() if isinstance(item, Mapping) else [item] for item in objects.values()]
+    known = {id(item) for group in (*groups, model.modules()) for item in group}
 
     def new_run(place: Any, state: Any) -> Run:
-        found = {f"ignite/{name}": part for name, part in stateful_parts(engine, known, metrics=True).items()}
+        found = _stateful_parts(engine, known, metrics=True)
         if evaluator is not None:
-            parts = stateful_parts(evaluator, known | set(map(id, found.values())), metrics=False)
-            found |= {f"ignite/evaluator/{name}": part for name, part in parts.items()}
+            parts = _stateful_parts(evaluator, known | set(map(id, found.values())), metrics=False)
+            found |= {f"evaluator/{name}": part for name, part in parts.items()}
         # An averaged model is the same on all ranks. A metric's sums are not, and the rest is small.
         models = {name: found.pop(name) for name, part in list(found.items()) if isinstance(part, Module)}
-        run: Run = with_objects(
-            folder,
-            components={**shared, **models, "ignite": place},
-            per_rank_components={**own, **found, "ignite/state": state},
-            config=config,
-        )
-        return run
+        return runs.build({**models, "place": place}, {**found, "state": state})
 
     plain_run = engine.run
 
     @functools.wraps(plain_run)
     def run(*args: Any, **kwargs: Any) -> Any:
         with replaced(engine, "set_data", _refuse_set_data), replaced(engine, "interrupt", _refuse_interrupt):
-            return Training(engine, evaluator, model, new_run).around(lambda: plain_run(*args, **kwargs))
+            return Training(engine, evaluator, new_run).around(lambda: plain_run(*args, **kwargs))
 
     engine.run = run
+
+
+def _stateful_parts(engine: Engine, known: Collection[int], *, metrics: bool) -> dict[str, Any]:
+    """The handlers and the objects on ``engine.state`` that hold state, named by class, but for the ``known`` ids."""
+    owners = [getattr(handler, "__self__", handler) for handler in handlers_of(engine)]
+    # create_supervised_trainer keeps its GradScaler on the state. The loader's place is the run's to keep.
+    owners += [value for name, value in vars(engine.state).items() if name != "dataloader"]
+    found, counts = {}, Counter[str]()
+    for key, owner in {id(owner): owner for owner in owners}.items():
+        part = None if key in known or (isinstance(owner, Metric) and not metrics) else _as_component(owner)
+        if part is not None and id(part) not in known:
+            name = type(owner).__name__
+            counts[name] += 1
+            found[name if counts[name] == 1 else f"{name} {counts[name]}"] = part
+    return found
+
+
+def _as_component(owner: Any) -> Any:
+    if isinstance(owner, Metric | StateParamScheduler):
+        # A metric's own state_dict gathers from every rank and may be incomplete. The scheduler's holds a function.
+        return Attributes(owner)
+    if isinstance(owner, EMAHandler):
+        return owner.ema_model
+    is_stateful = hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict")
+    return owner if is_stateful and not isinstance(owner, Engine | type) else None
 
 
 def _check(engine: object, evaluator: object) -> None:

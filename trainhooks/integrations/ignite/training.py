@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
-import posixpath
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ignite.engine import Engine, Events
-from torch.nn import Module
 from torch.utils.data import IterableDataset
 
 from trainhooks import MismatchError, Run, TrainhooksError, UsageError
-from trainhooks.compat.attributes import Attributes, scalars
 from trainhooks.compat.ignite_engine import carry_on, intercepted
+from trainhooks.integrations.toolkit import Attributes, scalars
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +38,8 @@ class Place:
 class Training:
     """``new_run`` takes the components for the place and for ``engine.state``."""
 
-    def __init__(self, engine: Engine, evaluator: Engine | None, model: Module, new_run: Callable[..., Run]) -> None:
-        self._engine, self._evaluator, self._model, self._new_run = engine, evaluator, model, new_run
+    def __init__(self, engine: Engine, evaluator: Engine | None, new_run: Callable[..., Run]) -> None:
+        self._engine, self._evaluator, self._new_run = engine, evaluator, new_run
         self._place, self._open = Place(), contextlib.ExitStack()
         self._run: Run
         self._pass: Generator[Any, None, None] | None = None
@@ -100,7 +97,7 @@ class Training:
             )
         state.iteration, state.epoch_length = place.iteration, state.epoch_length or place.epoch_length
         # What ended the run in resume_from does not end this one.
-        place.terminated &= posixpath.dirname(run.resumed_from or "") == run.directory
+        place.terminated &= run.resumed_own
         if run.in_epoch and place.epoch_is_over and not place.terminated:
             self._report_epoch()
         state.epoch = run.progress.epoch
@@ -109,16 +106,11 @@ class Training:
             self._engine.terminate()
 
     def _start_epoch(self, handlers: Callable[[], None]) -> None:
-        run, engine = self._run, self._engine
-        if self._is_resuming and not run.in_epoch:
+        if self._is_resuming and not self._run.in_epoch:
             self._rejoin()
-        run.epoch_start(engine.state.max_epochs)
-        # In an interrupted epoch the handlers run again for what they set up. The run undoes what they do to all
-        # stored state but the weights.
-        weights = copy.deepcopy(self._model.state_dict()) if self._is_resuming else None
+        self._run.epoch_start(self._engine.state.max_epochs)
         handlers()
-        if weights is not None:
-            self._model.load_state_dict(weights)
+        if self._is_resuming:
             self._rejoin()
 
     def _rejoin(self) -> None:

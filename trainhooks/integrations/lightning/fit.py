@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-import posixpath
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -84,7 +83,7 @@ class Fit:
 
     def _resume(self, run: Run) -> None:
         if self.state.stored:
-            if posixpath.dirname(run.resumed_from or "") != run.directory:
+            if not run.resumed_own:
                 # What ended the run in resume_from does not end this one.
                 self.state.stored["should_stop"] = False
             self.state.restore()

@@ -16,9 +16,9 @@ from torch.nn import Module
 
 import trainhooks
 from trainhooks import BestCheckpointHook, CheckpointHook, CheckpointProcessor, Hook, PreemptionHook, Run, UsageError
-from trainhooks.compat.attributes import Attributes
-from trainhooks.compat.mmengine_runner import built_train_loop, has_chosen_seed, resumes_by_itself, wrapper_state
+from trainhooks.compat.mmengine_runner import WRAPPER_STATE, built_train_loop, has_chosen_seed, resumes_by_itself
 from trainhooks.integrations.mmengine.training import Training
+from trainhooks.integrations.toolkit import Attributes, RunFactory
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,10 @@ class TrainhooksHook(their_hooks.Hook):  # type: ignore[misc]
     ) -> None:
         if isinstance(hooks, Mapping) or not isinstance(hooks, Iterable | None):
             raise UsageError(f"hooks must be a list of hooks, not a {type(hooks).__name__}.")
-        self._directory, self._config = directory, config
-        self._hooks = None if hooks is None else [_built(hook) for hook in hooks]
-        self._new_run = functools.partial(
-            Run, hooks=self._hooks, processor=_built(processor), background=background, audit=audit
-        )
-        # A Run that is never entered touches nothing, and refuses bad arguments here and not deep within train.
-        self._new_run(directory or ".", model=Module(), components=components, per_rank_components=per_rank_components)
-        self._components, self._per_rank_components = dict(components or {}), dict(per_rank_components or {})
-        if taken := [name for name in (*self._components, *self._per_rank_components) if name.startswith("mmengine")]:
-            raise UsageError(f"The component name {taken[0]!r} is kept for mmengine's own state. Choose another.")
+        self._directory, self._hooks = directory, None if hooks is None else [_built(hook) for hook in hooks]
+        objects = {"components": components, "per_rank_components": per_rank_components}
+        options = {"processor": _built(processor), "config": config, "background": background, "audit": audit}
+        self._runs = RunFactory("mmengine", directory or ".", hooks=self._hooks, **objects, **options)
 
     def before_run(self, runner: Runner) -> None:
         """Have the training loop run inside a ``Run``."""
@@ -72,16 +66,13 @@ class TrainhooksHook(their_hooks.Hook):  # type: ignore[misc]
         optimizers = {name: wrapper.optimizer for name, wrapper in wrappers.items()}
 
         def new_run(place: Any) -> Run:
-            found = {f"mmengine/{name}": part for name, part in _stateful_parts(runner, wrappers).items()}
-            return self._new_run(
-                directory,
+            return self._runs.build(
+                {**_stateful_parts(runner, wrappers), "place": place},
+                directory=directory,
                 model=runner.model,
                 optimizer=optimizers if isinstance(optim, OptimWrapperDict) else optim.optimizer,
                 lr_scheduler=_schedulers(runner),
-                components={**self._components, **found, "mmengine": place},
-                per_rank_components=self._per_rank_components,
                 hooks=hooks,
-                config=self._config,
             )
 
         Training(runner).train(new_run)
@@ -115,9 +106,9 @@ def _schedulers(runner: Runner) -> dict[str, Any]:
 def _stateful_parts(runner: Runner, wrappers: Mapping[str, Any]) -> dict[str, Any]:
     parts: dict[str, Any] = {}
     for name, wrapper in wrappers.items():
-        parts[name] = wrapper_state(wrapper)
+        parts[f"wrapper/{name}"] = Attributes(wrapper, only=WRAPPER_STATE)
         if hasattr(wrapper, "loss_scaler"):
-            parts[f"{name}/loss_scaler"] = wrapper.loss_scaler
+            parts[f"loss_scaler/{name}"] = wrapper.loss_scaler
     for hook in runner.hooks:
         if (state := _state_of(hook)) is not None:
             name = type(hook).__name__

@@ -7,9 +7,7 @@ here, in their order, with ``step_end`` and ``epoch_end`` after them.
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
-import posixpath
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +17,8 @@ from mmengine.runner import IterBasedTrainLoop, Runner
 from torch.random import fork_rng
 
 from trainhooks import Run, UsageError
-from trainhooks.compat.attributes import Attributes, scalars
 from trainhooks.compat.mmengine_runner import FirstPass, set_counters, update_val_interval
+from trainhooks.integrations.toolkit import Attributes, scalars
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +67,7 @@ class Training:
             log.warning("The seed was %s and is now %s, so the data comes in another order.", place.seed, runner.seed)
         place.seed = runner.seed
         # What ended the run in resume_from does not end this one.
-        self._loop.stop_training |= place.stop_training and posixpath.dirname(run.resumed_from or "") == run.directory
+        self._loop.stop_training |= place.stop_training and run.resumed_own
         for hook in runner.hooks:
             if isinstance(hook, IterTimerHook):
                 hook.start_iter = runner.iter
@@ -81,14 +79,8 @@ class Training:
     def _epochs(self, run: Run) -> None:
         runner, loop = self._runner, self._loop
         while loop.epoch < loop.max_epochs and (run.in_epoch or not (loop.stop_training or run.should_stop)):
-            # In an interrupted epoch the hooks run again for what they set up. The run undoes what they do to all
-            # stored state but the weights.
-            weights = copy.deepcopy(runner.model.state_dict()) if run.in_epoch else None
             run.epoch_start(loop.max_epochs)
             runner.call_hook("before_train_epoch")
-            if weights is not None:
-                runner.model.load_state_dict(weights)
-                weights = None
             runner.model.train()
             for batch in run.batches(loop.dataloader):
                 loop.run_iter(run.progress.batch, batch)

@@ -1,0 +1,83 @@
+"""What every adapter needs beside ``Run``."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+from trainhooks import Run, UsageError
+
+__all__ = ["Attributes", "RunFactory", "scalars"]
+
+
+class RunFactory:
+    """The user's arguments for a ``Run``, checked at once and kept until the trainer has built its objects.
+
+    The adapter's own components go under ``name``, which the user's must leave free.
+    """
+
+    def __init__(self, name: str, directory: str | os.PathLike[str], **arguments: Any) -> None:
+        if isinstance(hooks := arguments.get("hooks"), Iterable) and not isinstance(hooks, Mapping):
+            arguments["hooks"] = list(hooks)
+        # A Run that is never entered touches nothing.
+        directory = Run(directory, **{"model": Module(), **arguments}).directory
+        self._name, self._arguments = name, {**arguments, "directory": directory}
+        for given in (*(arguments.get("components") or ()), *(arguments.get("per_rank_components") or ())):
+            if given.partition("/")[0] == name:
+                raise UsageError(f"The component name {given!r} is kept for the trainer's own state. Choose another.")
+
+    def build(self, shared: Mapping[str, Any], per_rank: Mapping[str, Any] | None = None, **arguments: Any) -> Run:
+        """A new ``Run``, with these as further components ``NAME/KEY``. ``arguments`` add to the first, or win."""
+        arguments = {**self._arguments, **arguments}
+        for argument, parts in (("components", shared), ("per_rank_components", per_rank or {})):
+            named = {f"{self._name}/{key}": part for key, part in parts.items()}
+            arguments[argument] = {**(arguments.get(argument) or {}), **named}
+        return Run(**arguments)
+
+
+@dataclass(frozen=True)
+class Attributes:
+    """A component with those attributes of ``holder`` that are data: ``only`` some, or all but those ``left_out``.
+
+    It is for another library's object that has no ``state_dict``, or one that holds functions.
+    """
+
+    holder: object
+    only: Collection[str] | None = None
+    left_out: Collection[str] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self.holder).items()
+            if (self.only is None or name in self.only) and name not in self.left_out and _is_data(value)
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self.holder).update(state)
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str | int) and _is_data(item) for key, item in value.items())
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+        return all(map(_is_data, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor)
+
+
+def scalars(values: Mapping[str, Any], prefix: str) -> dict[str, float]:
+    """The entries that are one number, with ``prefix`` before each name. A trainer's metrics may be tables too."""
+    return {
+        f"{prefix}{name}": float(value)
+        for name, value in values.items()
+        if isinstance(value, Real) or (isinstance(value, torch.Tensor | np.ndarray) and not value.ndim)
+    }
