@@ -105,7 +105,7 @@ class TrainhooksCallback(Callback):
 
     def _fit(self, trainer: Trainer) -> None:
         ranked = [hook.metric_key for hook in self._hooks if isinstance(hook, BestCheckpointHook)]
-        fit = Fit(trainer, ranked, [*self._components.values(), *self._per_rank_components.values()])
+        fit = Fit(trainer, ranked)
         run = self._new_run(
             model=trainer.lightning_module,
             optimizer=_named(trainer.optimizers),

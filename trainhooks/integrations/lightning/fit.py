@@ -8,10 +8,8 @@ outside ``compat`` that uses private names of Lightning; tests/compat/test_light
 from __future__ import annotations
 
 import contextlib
-import copy
 import logging
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -33,9 +31,9 @@ log = logging.getLogger(__name__)
 class Fit:
     """One call of ``trainer.fit``. ``state``, ``metrics`` and ``feed`` are components of the run that it is given."""
 
-    def __init__(self, trainer: Trainer, ranked: Sequence[str], components: Sequence[Any]) -> None:
+    def __init__(self, trainer: Trainer, ranked: Sequence[str]) -> None:
         self.state, self.metrics, self.feed = TrainerState(trainer), LoggedMetrics(trainer, ranked), Feed(trainer)
-        self._trainer, self._components = trainer, components
+        self._trainer = trainer
         self._loop: Any = trainer.fit_loop
         self._epoch_loop = self._loop.epoch_loop
         self._seeds = module_for(trainer, "fabric.utilities.seed")
@@ -49,7 +47,7 @@ class Fit:
         trainer.strategy.barrier("run-stage")
         trainer.lightning_module.zero_grad()
         with contextlib.ExitStack() as stack:
-            # Loaders are built and on_train_start runs under the same random state at every launch. run.epochs
+            # Loaders are built and on_train_start runs under the same random state at every launch. run.epoch_start
             # then sets the stored one.
             with self._isolate_rng():
                 stack.enter_context(run)
@@ -101,10 +99,11 @@ class Fit:
 
     def _epochs(self, run: Run) -> None:
         loop, state = self._loop, self.state
-        for _ in run.epochs(sys.maxsize if loop.max_epochs == -1 else loop.max_epochs):
+        total = None if loop.max_epochs == -1 else loop.max_epochs
+        while total is None or run.progress.epoch < total:
+            run.epoch_start(total)
             state.has_begun = True
-            with self._undone() if state.in_epoch else contextlib.nullcontext():
-                loop.on_advance_start()
+            loop.on_advance_start()
             loop.advance()
             loop.on_advance_end()
             loop.on_iteration_done()
@@ -115,26 +114,8 @@ class Fit:
                 self._checked_names = True
                 self.metrics.check_ranked()
             run.epoch_end(self.metrics.take_new())
-            if loop.done:
+            if loop.done or run.should_stop:
                 return
-
-    @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
-        """``on_train_epoch_start`` runs again for what it sets up. What it does to stored state is in there already."""
-        trainer = self._trainer
-        objects: list[Any] = [trainer.lightning_module, *(config.scheduler for config in trainer.lr_scheduler_configs)]
-        objects += [item for item in self._components if hasattr(item, "state_dict")]
-        weights = trainer.lightning_module.state_dict()
-        for name, value in weights.items():
-            weights[name] = value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-        states = [weights, *(copy.deepcopy(item.state_dict()) for item in objects[1:])]
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        settings = [copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in groups]
-        yield
-        for item, state in zip(objects, states, strict=True):
-            item.load_state_dict(state)
-        for group, values in zip(groups, settings, strict=True):
-            group.update(values)
 
     def _start_batches(self, run: Run, original: Callable[[Any], None], fetcher: Any) -> None:
         with lengths_only(self._loop._combined_loader):
