@@ -46,8 +46,8 @@ class Launch:
         trained = self.model if wrap is None else wrap(self.model)
         self.engine = engine = create_supervised_trainer(trained, optimizer, mse_loss, gradient_accumulation_steps=2)
         evaluator = create_supervised_evaluator(self.model, {"loss": Loss(mse_loss)})
+        options = {"hooks": hooks, "background": False, **arguments.pop("run", {})}
         if directory is not None:
-            options = {"hooks": hooks, "background": False, **arguments.pop("run", {})}
             attach(engine, directory, model=trained, optimizer=optimizer, evaluator=evaluator, **options)
         self.arguments = {"max_epochs": 2} if "max_iters" not in arguments else {}
         self.arguments |= arguments
