@@ -6,6 +6,10 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.weak import WeakIdKeyDictionary
+
 from trainhooks.compat.lightning.packages import module_for
 
 if TYPE_CHECKING:
@@ -20,6 +24,8 @@ class TrainerState:
         self._loop: Any = trainer.fit_loop
         self._call = module_for(trainer, "pytorch.trainer.call")
         self.stored: dict[str, Any] = {}
+        # The tensors in it that came from a device, and that device.
+        self._devices: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         # No checkpoint hook is called until training has begun: the user's may need what on_train_start makes.
         self.has_begun = False
         self.in_epoch = False
@@ -39,11 +45,22 @@ class TrainerState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.stored = dict(state)
+        # It is kept until the resumed epoch begins, and may hold whole models, for which a device has no room.
+        self._devices.clear()
+        on_host = apply_to_collection(state, torch.Tensor, self._to_host, allow_frozen=True)
+        self.stored = dict(on_host if self._devices else state)
+
+    def _to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu or type(tensor) is not torch.Tensor:
+            return tensor
+        on_host = tensor.cpu()
+        self._devices[on_host] = tensor.device
+        return on_host
 
     def restore(self) -> None:
         """Lightning is not told that it restarts: it would then guess where, and skip or repeat a part of the epoch."""
-        stored = copy.deepcopy(self.stored)
+        returned = {id(tensor): tensor.to(device) for tensor, device in self._devices.items()}
+        stored = copy.deepcopy(self.stored, returned)
         for name, counter in _counters(self._loop):
             counter.load_state_dict(stored["counters"][name])
         self._loop.epoch_loop._batches_that_stepped = stored["logger_step"]
