@@ -34,6 +34,9 @@ class Job:
     def at_top(self, epoch):
         pass
 
+    def at_bottom(self):
+        pass
+
     def loss(self, x):
         return self.model(x.to(next(self.model.parameters()).dtype)).square().mean()
 
@@ -63,6 +66,7 @@ class Job:
                     for x in self.run.batches(data):
                         self.step(x)
                         self.run.step_end()
+                    self.at_bottom()
         except SystemExit:
             assert stop is not None
         return self

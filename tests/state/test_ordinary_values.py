@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -101,6 +102,42 @@ def test_containers_are_restored_in_place(tmp_path, caplog):
 
     job = assert_exact(Mine, tmp_path, caplog)
     assert job.components["reader"].losses is job.losses
+
+
+@dataclasses.dataclass(slots=True)
+class Standing:
+    best: float = 0.0
+    losses: list = dataclasses.field(default_factory=list)
+
+
+def test_so_are_dataclasses_namespaces_and_arrays_with_no_declaration(tmp_path, caplog):
+    class Mine(Job):
+        def prepare(self):
+            self.standing, self.notes, self.sums = Standing(), argparse.Namespace(first=True), np.zeros(2)
+            self.losses = self.standing.losses
+            self.components = {name: getattr(self, name) for name in ("standing", "notes", "sums")}
+
+        def loss(self, x):
+            loss = super().loss(x)
+            self.standing.best = max(self.standing.best, loss.item())
+            self.losses.append(loss.item())
+            vars(self.notes).pop("first", None)
+            self.notes.total = getattr(self.notes, "total", 0) + loss.detach()
+            self.sums += loss.item()
+            return loss
+
+        def result(self):
+            return self.standing, self.losses, vars(self.notes), self.sums.tolist()
+
+    assert_exact(Mine, tmp_path, caplog, audit="off")
+    assert_exact(Mine, tmp_path / "audited", caplog)
+
+
+def test_array_of_another_shape_is_refused(tmp_path):
+    with th.Run(tmp_path, model=nn.Linear(1, 1), components={"sums": np.ones(1)}) as run:
+        run.save()
+    with pytest.raises(th.MismatchError, match=r"components\['sums'\].*shape \(3,\)"):
+        th.Run(tmp_path, model=nn.Linear(1, 1), components={"sums": np.ones(3)}).__enter__()
 
 
 def test_dict_may_hold_a_tensor_that_learns_a_module_and_a_generator(tmp_path, caplog):

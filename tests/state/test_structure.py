@@ -7,7 +7,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.optim.swa_utils import AveragedModel
 
 import trainhooks as th
-from tests.state.jobs import Job, assert_exact, resumed, warnings_in
+from tests.state.jobs import Box, Job, assert_exact, resumed, warnings_in
 from tests.training import assert_same
 
 
@@ -82,6 +82,46 @@ def test_so_does_one_in_a_component_with_any_processor(tmp_path, caplog, name, p
             return super().loss(self.components["memory"](x))
 
     assert_exact(Mine, tmp_path, caplog, processor=processor())
+
+
+class CopyingBox(Box):
+    def load_state_dict(self, state):
+        self.queue.copy_(state["queue"])
+
+
+class Holder:
+    """Like most hand-written averages of a model, it is no module itself."""
+
+    def __init__(self, module):
+        self.module, self.state_dict, self.load_state_dict = module, module.state_dict, module.load_state_dict
+
+
+@pytest.mark.parametrize("kind", [Box, CopyingBox])
+@pytest.mark.parametrize("change", [lambda queue, x: torch.cat([queue, x]), lambda queue, x: queue[:1] + x[:1]])
+def test_tensor_that_any_other_component_resizes_resumes_exactly(tmp_path, caplog, kind, change):
+    class Mine(Job):
+        def prepare(self):
+            self.box = self.components["box"] = kind(queue=torch.ones(2, 4))
+
+        def loss(self, x):
+            self.box.queue = change(self.box.queue, x)
+            return super().loss(x + self.box.queue.sum(0))
+
+    assert_exact(Mine, tmp_path, caplog)
+
+
+@pytest.mark.parametrize("hold", [Holder, lambda layer: {"layer": layer}], ids=["wrapper", "dict"])
+@pytest.mark.parametrize("name", ["integer to float", "starts as None", "grows", "starts shared", "is registered late"])
+def test_so_does_a_buffer_of_a_module_within_a_component(tmp_path, caplog, name, hold):
+    class Mine(Job):
+        def prepare(self):
+            self.layer = Layer(*BUFFERS[name])
+            self.components["holder"] = hold(self.layer)
+
+        def loss(self, x):
+            return super().loss(self.layer(x))
+
+    assert_exact(Mine, tmp_path, caplog)
 
 
 def test_best_weights_come_back_although_a_buffer_has_grown_since(tmp_path):

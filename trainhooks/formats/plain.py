@@ -93,6 +93,14 @@ def tensors(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, torch.Tens
         yield path, tree
 
 
+def at(tree: Any, path: KeyPath) -> Any:
+    """The value at this path in an encoded tree, or None."""
+    for key in path:
+        is_index = type(tree) in (list, tuple) and type(key) is int and 0 <= key < len(tree)
+        tree = tree[key] if is_index else tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
 def describe(path: KeyPath) -> str:
     return f"{path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
 
@@ -162,7 +170,10 @@ class _Decoder:
         found = scope.parts.get(name)
         if type(found).__qualname__ != record["class"]:
             raise MismatchError(f"{name} was a {record['class']}, and is not one now. Build it before the Run.")
-        scope.as_part(found).load_state_dict(record["state"])
+        try:
+            scope.as_part(found).load_state_dict(record["state"])
+        except Exception as error:
+            raise MismatchError(f"the {record['class']} in {name} raised {error!r}") from error
         return found
 
 

@@ -29,6 +29,7 @@ class RankState:
     audit: Mapping[str, Any] | None = None
     changed_tensors: Mapping[str, Any] = field(default_factory=dict)
     built_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    resized: Sequence[Any] = ()
     kept_objects: Sequence[Any] = ()
     same_objects: Sequence[Any] = ()
     views: Sequence[Any] = ()

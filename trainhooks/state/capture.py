@@ -137,8 +137,10 @@ def _with_structure(
     own = replace(own, same_objects=scope.repeats, views=views.capture({views.MODEL: weights, **states}))
     if (built := live.built) is None:
         return shared, own
-    changed, kept = built.changed_tensors(weights), built.kept_values(scope)
-    own = replace(own, changed_tensors=changed, built_dtypes=built.dtypes, kept_objects=kept)
+    changed, kept = built.changed_tensors(weights, states), built.kept_values(scope)
+    own = replace(
+        own, changed_tensors=changed, built_dtypes=built.dtypes, resized=built.resized(states), kept_objects=kept
+    )
     return replace(shared, added_groups=built.added_groups(parameters)), own
 
 

@@ -48,19 +48,21 @@ class ObjectLoader:
             self._last_steps.append(reuse)
 
     def load(self, argument: str, key: str, target: Stateful, stored: Any, on_device: Collection[str]) -> None:
-        name = label(argument, key)
+        name, built = label(argument, key), self.live.built
         with self.blaming(name):
             if isinstance(target, Module) and isinstance(stored, Mapping) and self._plan_module(name, target, stored):
                 return
+            if built is not None and name in built.inner_modules:
+                built.inner_modules[name].rebuild(stored, self.own.changed_tensors, self.undo)
             # A rank's own components are listed under the same name as the shared ones.
             stored = objects.placed(stored, (argument.removeprefix("per_rank_"), key), on_device, self.live.model)
-            before = objects.restore(self.live, name, target, stored, self.undo).values()
+            resized = [path for path in self.own.resized if path[0] == name]
+            before = objects.restore(self.live, name, target, stored, resized, self.undo).values()
         kept = set(self.own.kept_objects)
         # An optimizer may hold a tensor that learns.
         self._kept |= {
             path: value for path, value in before.items() if path in kept or getattr(value, "requires_grad", False)
         }
-        built = self.live.built
         is_built_alike = built is not None and built.dtypes.get(name) == self.own.built_dtypes.get(name)
         self._loaded[name] = outcome.Loaded(target, stored, is_recast=bool(self.recast) or not is_built_alike)
 

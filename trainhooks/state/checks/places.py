@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import types
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,22 +23,44 @@ _NUMBERS = frozenset({type(None), bool, int, float, str})
 _CLOSED = (torch.Tensor, type, types.ModuleType, types.FunctionType, types.MethodType)
 
 
-def places(owner: Any, scope: Scope) -> Iterator[tuple[Any, Any, Any]]:
+@dataclass(frozen=True)
+class _Slots:
+    """The attributes that an object keeps in slots, as a container."""
+
+    owner: Any
+
+    def items(self) -> list[tuple[str, Any]]:
+        kinds = [kind for kind in type(self.owner).__mro__ if "__slots__" in vars(kind)]
+        members = [item for kind in kinds for item in vars(kind).values() if type(item) is types.MemberDescriptorType]
+        names = [member.__name__ for member in members]
+        return [(name, getattr(self.owner, name)) for name in names if hasattr(self.owner, name)]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self.owner, name, value)
+
+
+def _entries(value: Any, budget: int) -> Iterator[tuple[Any, list[tuple[Any, Any]]]]:
+    attributes = getattr(value, "__dict__", None)
+    for container in (value, attributes if isinstance(attributes, dict) else None):
+        if isinstance(container, (dict, list, tuple, deque)) and len(container) <= budget:
+            yield container, list(container.items() if isinstance(container, dict) else enumerate(container))
+    if hasattr(type(value), "__slots__"):
+        yield (slots := _Slots(value)), slots.items()
+
+
+def places(owner: Any, scope: Scope, max_depth: int = _MAX_DEPTH) -> Iterator[tuple[Any, Any, Any]]:
     """Each container within ``owner``, with a key and its value. The model and the other objects are not entered."""
     owner = as_given(owner)
     pending, seen, budget = deque([(owner, 0)]), {id(owner)}, _MAX_VALUES
     while pending and budget > 0:
         value, depth = pending.popleft()
-        attributes = getattr(value, "__dict__", None)
-        for container in (value, attributes if isinstance(attributes, dict) else None):
-            if not isinstance(container, (dict, list, tuple, deque)) or len(container) > budget:
-                continue
-            budget -= len(container)
-            for key, item in list(container.items() if isinstance(container, dict) else enumerate(container)):
+        for container, entries in _entries(value, budget):
+            budget -= len(entries)
+            for key, item in entries:
                 if type(item) in _NUMBERS or id(item) in scope.names:
                     continue
                 yield container, key, item
-                if id(item) not in seen and depth < _MAX_DEPTH and not isinstance(item, _CLOSED):
+                if id(item) not in seen and depth < max_depth and not isinstance(item, _CLOSED):
                     seen.add(id(item))
                     pending.append((item, depth + 1))
 
@@ -51,12 +75,19 @@ def replace(owner: Any, scope: Scope, replacements: Mapping[int, Any]) -> set[in
     return found
 
 
-def repoint(owner: Any, scope: Scope, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+def repoint(
+    owner: Any,
+    scope: Scope,
+    pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
+    undo: contextlib.ExitStack | None = None,
+) -> bool:
     """Give each first tensor, or those of ``owner`` that it was detached from, the second's memory. True for all."""
     wanted: dict[Hashable, torch.Tensor] = {identity(held): memory for held, memory in pairs}
     tensors = [value for _, _, value in (places(owner, scope) if wanted else ()) if isinstance(value, torch.Tensor)]
     found = [(tensor, key) for tensor in tensors if (key := identity(tensor)) in wanted and is_dense(tensor)]
     for tensor, key in found:
+        if undo is not None:
+            undo.callback(setattr, tensor, "data", tensor.data)
         tensor.data = wanted[key]
     return len({key for _, key in found}) == len(wanted)
 

@@ -11,10 +11,10 @@ from torch.nn import Module
 
 from trainhooks.formats import plain
 from trainhooks.formats.scope import Scope
-from trainhooks.state.checks import identities
+from trainhooks.state.checks import identities, places
 from trainhooks.state.checks.differences import differences
 from trainhooks.state.live import LiveState, Stateful, label, scope_of
-from trainhooks.tensors.identity import is_dtensor
+from trainhooks.tensors.identity import is_dense, is_dtensor
 from trainhooks.tensors.subclasses import host_copy, map_inner
 from trainhooks.weights.receivers import survey
 
@@ -50,11 +50,41 @@ class Spare:
         return copy if is_dtensor(copy) else map_inner(copy, lambda inner: inner.to(self._devices[id(copy)]))
 
 
-def restore(live: LiveState, name: str, target: Stateful, stored: Any, undo: contextlib.ExitStack) -> Scope:
-    """Load the object, and return what it held before."""
+def restore(
+    live: LiveState,
+    name: str,
+    target: Stateful,
+    stored: Any,
+    resized: Collection[plain.KeyPath],
+    undo: contextlib.ExitStack,
+) -> Scope:
+    """Load the object, and return what it held before. ``resized`` has the tensors that the saved job had resized."""
     spare = Spare(live, name, target)
     undo.callback(_quietly, spare.put_back)
-    target.load_state_dict(plain.decode(stored, spare.scope))
+
+    def load() -> None:
+        target.load_state_dict(plain.decode(stored, spare.scope))
+
+    def make_room() -> bool:
+        """Give the stored shapes to the tensors that lack them, and say whether there were any."""
+        scope = scope_of(live)
+        held = plain.encode(target.state_dict(), name, scope)
+        pairs = [(plain.at(held, path[1:]), plain.at(stored, path[1:])) for path in resized]
+        dense = [pair for pair in pairs if all(isinstance(item, torch.Tensor) and is_dense(item) for item in pair)]
+        blanks = [(old, old.new_zeros(new.shape)) for old, new in dense if old.shape != new.shape]
+        places.repoint(target, scope, blanks, undo)
+        return bool(blanks)
+
+    # Only a load that copies into the object's tensors needs room. It fails, or spreads the values over the old shape.
+    try:
+        load()
+    except Exception:
+        if not (resized and make_room()):
+            raise
+        load()
+    else:
+        if resized and make_room():
+            load()
     return spare.scope
 
 
@@ -68,8 +98,8 @@ def takes_copies(target: object) -> bool:
     """Whether this is a module whose load only copies values into its tensors. It needs no spare, and no owned copy."""
     if not isinstance(target, Module) or type(target).state_dict is not Module.state_dict:
         return False
-    places = survey(target)
-    return not places.hooked and len(places.tensors) == len(places.owners) == len(target.state_dict())
+    found = survey(target)
+    return not found.hooked and len(found.tensors) == len(found.owners) == len(target.state_dict())
 
 
 def on_device(sections: Mapping[str, Any]) -> list[str]:

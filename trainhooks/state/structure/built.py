@@ -16,6 +16,7 @@ from trainhooks.formats.scope import Scope
 from trainhooks.state.live import LiveState, label, scope_of, stateful_objects
 from trainhooks.state.parts import optimizers
 from trainhooks.state.structure import groups
+from trainhooks.state.structure.inner_modules import InnerModules
 from trainhooks.state.structure.tensors import Blueprint, Changes
 from trainhooks.tensors.identity import is_dense
 from trainhooks.tensors.names import unwrapped_parameters, unwrapped_state_dict
@@ -23,6 +24,10 @@ from trainhooks.tensors.names import unwrapped_parameters, unwrapped_state_dict
 log = logging.getLogger(__name__)
 
 _MAX_NAMED = 4
+_FINAL_FORM = (
+    "Build it in its final form before the Run, at every launch: with the layers at their full size, "
+    "the parametrizations registered, or torch.nn.utils.prune.identity applied."
+)
 
 
 class Built:
@@ -31,31 +36,46 @@ class Built:
     def __init__(self, live: LiveState, launch: contextlib.ExitStack, *, speaks: bool) -> None:
         self._live, self._launch, self._speaks = live, launch, speaks
         self._said: set[str] = set()
-        self.blueprints = {name: Blueprint(module) for name, module in modules(live).items()}
+        self.blueprints = {
+            name: Blueprint(module, unwrapped_state_dict(module)) for name, module in modules(live).items()
+        }
         self._groups = {
             name: groups.names_by_group(live.optimizers[name], named)
             for name, named in optimizers.parameters_of(live).items()
         }
         scope = scope_of(live)
         states = {name: plain.encode(item.state_dict(), name, scope) for name, item in stateful_objects(live).items()}
+        self.inner_modules = {
+            name: InnerModules(name, item, scope)
+            for name, item in stateful_objects(live).items()
+            if name not in self.blueprints
+        }
         self.dtypes = {name: _dtypes(state) for name, state in states.items()}
+        self._shapes = {
+            path: tensor.shape
+            for path, tensor in plain.tensors({name: states[name] for name in states if name not in self.blueprints})
+        }
         self._parts = {path: type(part) for path, part in scope.parts.items()}
         # Only the ids, so that a replaced value is freed. Then its id may come again, but nobody else held it either.
         self._values = {path: id(value) for path, value in scope.values().items() if len(path) <= Scope.NEAR}
 
-    def changed_tensors(self, weights: Mapping[str, Any]) -> dict[str, Changes]:
+    def changed_tensors(self, weights: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, Changes]:
         """For each module, the changes that a resume will make again. Any other is warned of."""
         found = {}
         for name, module in modules(self._live).items():
             state = weights if module is self._live.model else unwrapped_state_dict(module)
             found[name], lost = self.blueprints[name].changes(state) if name in self.blueprints else ({}, [])
-            self._warn(
-                name,
-                lost,
-                "Build it in its final form before the Run, at every launch: with the layers at their full size, "
-                "the parametrizations registered, or torch.nn.utils.prune.identity applied.",
-            )
+            self._warn(name, lost, _FINAL_FORM)
+        for name, inner in self.inner_modules.items():
+            changes, lost = inner.changes(states.get(name))
+            found |= changes
+            self._warn(name, lost, _FINAL_FORM)
         return {name: changes for name, changes in found.items() if changes}
+
+    def resized(self, states: Mapping[str, Any]) -> list[KeyPath]:
+        """The paths in these encoded states, outside of modules, whose tensors were built in another shape."""
+        shapes = self._shapes.items()
+        return [path for path, shape in shapes if getattr(plain.at(states, path), "shape", shape) != shape]
 
     def added_groups(self, parameters: optimizers.Parameters) -> dict[str, list[dict[str, Any]]]:
         """For each optimizer, the groups that a resume will add again. Any other change is warned of."""

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from trainhooks.compat.torch_modules import buffer_table, forward_hook_count, has_own_loading, unsaved_buffers
 from trainhooks.tensors.equality import order_in_memory, same_bits
 from trainhooks.tensors.identity import identity, is_dense
-from trainhooks.tensors.names import unwrap, unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict, walk
+from trainhooks.tensors.names import unwrap, unwrapped_buffers, unwrapped_parameters, walk
 from trainhooks.weights.receivers import is_expanded
 
 # For each changed tensor, the record that docs/format.md describes; None for a buffer that is gone.
@@ -37,9 +37,10 @@ class _Form:
 class Blueprint:
     """The tensors that a module has as a launch builds it."""
 
-    def __init__(self, module: Module) -> None:
-        self._module = module
-        self._forms = _forms(module, unwrapped_state_dict(module))
+    def __init__(self, module: Module, state: Mapping[str, Any]) -> None:
+        # The job may drop a module that is not its model.
+        self._module = weakref.ref(module)
+        self._forms = _forms(module, state)
         self._buffers = {name: weakref.ref(value) for name, value in unwrapped_buffers(module).items()}
         self._hooks = {prefix: forward_hook_count(part) for prefix, part in walk(module)}
         # Such a module may make its own tensors fit what it is given.
@@ -47,9 +48,11 @@ class Blueprint:
 
     def changes(self, state: Mapping[str, Any]) -> tuple[Changes, list[str]]:
         """What a resume can make again; and, in words, what it cannot."""
-        now, buffers = _forms(self._module, state), unwrapped_buffers(self._module)
+        module = self._module()
+        assert module is not None
+        now, buffers = _forms(module, state), unwrapped_buffers(module)
         remade: dict[str, Mapping[str, Any] | None] = {}
-        lost, owners = [], functools.cache(lambda: dict(walk(self._module)))
+        lost, owners = [], functools.cache(lambda: dict(walk(module)))
         for name in {**self._forms, **now}:
             old, new = self._forms.get(name), now.get(name)
             is_replaced = name in buffers and (name not in self._buffers or self._buffers[name]() is not buffers[name])
