@@ -13,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import trainhooks as th
 from tests.integrations.lightning_job import Data, Launch, Module, in_pieces, ordinary, resumable
 from tests.training import Augmented, StopAt, assert_same, contents, names
+from trainhooks.compat.lightning.state import TrainerState
 
 
 class TwoOptimizers(Module):
@@ -139,6 +140,26 @@ def test_fit_stopped_at_every_step_and_epoch_ends_as_an_unbroken_one(tmp_path, n
 
     assert_same(launch.outcome, unbroken)
     assert stops == points
+
+
+def test_resumed_state_waits_on_the_host_and_goes_back_to_its_device(tmp_path, monkeypatch):
+    """While the state is loaded, every tensor passes for one on a device."""
+    load, moved = TrainerState.load_state_dict, []
+
+    def load_from_a_device(self, state):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "is_cpu", False)
+            patch.setattr(torch.Tensor, "cpu", torch.Tensor.clone)
+            load(self, state)
+        given, kept = (side["checkpoint"]["state_dict"] for side in (state, self.stored))
+        moved.extend(given[name] is not kept[name] for name in given)
+
+    monkeypatch.setattr(TrainerState, "load_state_dict", load_from_a_device)
+    arguments = FITS["weight averaging"][1]
+    launch, _ = in_pieces(tmp_path / "stopped", **arguments)
+
+    assert moved and all(moved)
+    assert_same(launch.outcome, Launch(tmp_path / "unbroken", **arguments).fit().outcome)
 
 
 @pytest.mark.parametrize("name", ["ordinary loader", "stream", "two loaders", "accumulation", "early stopping"])
