@@ -34,9 +34,11 @@ SETTINGS = {
     "Fira": LOW_RANK,
     "GaLore": LOW_RANK,
     "LBFGS": {"max_iter": 2, "lr": 0.1},
-    "SaRA": {"threshold": 0.2},
+    "SaRA": {"threshold": 0.2, "lr": 0.02},
     "AdaMod": {"lr": 1.0},
-    "TRAC": {"s_prev": 10.0},
+    "TRAC": {"s_prev": 0.01},
+    "DAdaptSGD": {"d0": 0.1},
+    **{name: {"d0": 0.02} for name in ("DAdaptAdaGrad", "DAdaptLion", "Prodigy")},
 }
 
 
