@@ -25,7 +25,7 @@ class TrainerState:
         self._call = module_for(trainer, "pytorch.trainer.call")
         self.stored: dict[str, Any] = {}
         # The tensors in it that came from a device, and that device.
-        self._devices: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._devices: Any = WeakIdKeyDictionary()
         # No checkpoint hook is called until training has begun: the user's may need what on_train_start makes.
         self.has_begun = False
         self.in_epoch = False
