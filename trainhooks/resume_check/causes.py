@@ -156,11 +156,6 @@ def _for_fate(fate: Fate, difference: Difference) -> Advice:
             f"{what} is not as it was saved right after the load: load_state_dict does not bring it back.",
             f"Restore all of the state in load_state_dict.{ranks}",
         ),
-        Fate.NOT_LOADED_OR_RESET: Advice(
-            f"{what} is back at the value that the run began with. It is reset by {repeated}; or load_state_dict "
-            "does not bring it back.",
-            f"Reset it only in a run that has made no step yet, and restore it in load_state_dict.{ranks}",
-        ),
         Fate.RESET: Advice(f"{what} was restored, and then reset to its first value by {repeated}.", once),
         Fate.CHANGED_AGAIN: Advice(f"{what} was restored, and then changed by {repeated}.", once),
         Fate.CHANGE_SKIPPED: Advice(

@@ -15,7 +15,6 @@ class Fate(enum.Enum):
     """What became of the first key that differs, between the stop and the next step."""
 
     NOT_LOADED = enum.auto()
-    NOT_LOADED_OR_RESET = enum.auto()
     RESET = enum.auto()
     CHANGED_AGAIN = enum.auto()
     CHANGE_SKIPPED = enum.auto()
@@ -59,7 +58,7 @@ def _fate(difference: Difference, records: Sequence[Record]) -> Fate | None:
     name, key = difference.names[0], difference.keys[0]
     initial, stopped, loaded, expected, found = (record.keys_of(name).get(key) for record in records)
     if found != stopped and found == initial:
-        return Fate.RESET if loaded == stopped else Fate.NOT_LOADED_OR_RESET
+        return Fate.RESET if loaded == stopped else Fate.NOT_LOADED
     if loaded != stopped and (found == loaded or difference.expected.stage != "batch"):
         return Fate.NOT_LOADED
     if difference.expected.stage != "batch":

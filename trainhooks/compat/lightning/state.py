@@ -68,6 +68,10 @@ class TrainerState:
         self.in_epoch, self.loader_epoch = stored["in_epoch"], stored["loader_epoch"]
         self._hand_out(stored["checkpoint"])
 
+    def restore_callbacks(self) -> None:
+        states = copy.deepcopy(self.stored["checkpoint"].get("callbacks"))
+        self._call._call_callbacks_load_state_dict(self._trainer, {"callbacks": states})
+
     def restore_counts(self, epoch: int, step: int) -> None:
         """For a checkpoint that another trainer wrote, whose open epoch starts again."""
         epoch_loop = self._loop.epoch_loop

@@ -69,6 +69,10 @@ class Fit:
             stack.enter_context(torch.autograd.set_detect_anomaly(trainer._detect_anomaly))
             loop.reset()
             loop.on_run_start()
+            if self.state.stored and not self.state.in_epoch:
+                # on_train_start is where scripts reset their best values. Within an epoch, all is restored again later.
+                self.state.restore_callbacks()
+                self.metrics.restore()
             if has_work:
                 # Lightning lets a hook end the fit by raising StopIteration.
                 with contextlib.suppress(StopIteration):
