@@ -1,6 +1,7 @@
 """A tiny training job that draws on every source of randomness, for tests to stop and resume."""
 
 import random
+import re
 
 import numpy as np
 import torch
@@ -145,3 +146,9 @@ def flip_bit(path, offset=None):
     # A new file, so that hardlinks to the old one stay whole.
     path.unlink()
     path.write_bytes(data)
+
+
+def audit_findings(output):
+    """The lines of a job's output that come from the audit."""
+    words = "in no state dict, and|The checkpoint (lacks|holds)|as a cache|job had replaced|The audit|is reset after"
+    return [line for line in output.splitlines() if re.search(words, line)]

@@ -343,3 +343,12 @@ def test_sweep_under_submitit_exits_75_and_carries_on(train):
     (member,) = Path("runs/default").iterdir()
     train("seed=3", "run_dir=alone")
     assert_same(weights(member), weights("alone"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "fails", "is_told"),
+    [([], False, True), (["trainer.audit=error"], True, True), (["trainer.audit=off"], False, False)],
+)
+def test_audit_is_a_key_of_the_trainer(train, keys, fails, is_told):
+    status, output = train("model._target_=mine.Counting", *keys)
+    assert (bool(status), "model.numbers" in output) == (fails, is_told), output

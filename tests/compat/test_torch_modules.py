@@ -22,6 +22,17 @@ def test_the_tables_hold_what_a_module_registered_under_every_name():
     assert compat.unsaved_buffers(module) == {"scratch"}
 
 
+def test_the_hooks_of_each_stage_are_listed():
+    module = nn.ReLU()
+    assert compat.call_hooks(module) == {}
+    module.register_forward_pre_hook(min)
+    module.register_forward_hook(max)
+    module.register_full_backward_pre_hook(any)
+    module.register_full_backward_hook(all)
+    expected = {"forward_pre": [min], "forward": [max], "backward_pre": [any], "backward": [all]}
+    assert compat.call_hooks(module) == expected
+
+
 @pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.SyncBatchNorm, nn.InstanceNorm2d])
 def test_norm_layers_share_one_base(kind):
     assert issubclass(kind, compat.NormBase)

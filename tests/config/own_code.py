@@ -1,5 +1,6 @@
 """A user's own model, data and hooks, which tests copy into their working folder as mine.py."""
 
+import itertools
 import os
 import signal
 from pathlib import Path
@@ -20,6 +21,15 @@ class PartlyFrozen(Net):
     def __init__(self, **arguments):
         super().__init__(**arguments)
         self[0].requires_grad_(False)
+
+
+class Counting(Net):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.numbers = itertools.count()
+
+    def forward(self, x):
+        return super().forward(x) + next(self.numbers)
 
 
 class OwnProcessor(th.CheckpointProcessor):

@@ -7,8 +7,7 @@ import torch.distributed as dist
 
 import trainhooks as th
 from tests.ranks.jobs import Replicated, Sharded, Tied, from_all
-from tests.state.audit.loops import heard
-from tests.training import StopAt, assert_same
+from tests.training import StopAt, alarms, assert_same
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -39,11 +38,11 @@ def test_ddp_and_fsdp2_resume_exactly_and_hear_nothing(folder, caplog, kind, mod
     expected = train("straight").everything
     assert train("run", StopAt(4)).exit_code == 75
     assert_same(train("run").everything, expected)
-    assert heard(caplog) == []
+    assert alarms(caplog) == []
 
 
 def test_a_finding_on_one_rank_is_told_by_the_leader_and_is_an_error_on_all(folder, caplog):
     Replicated(folder / "warn", model=CountsOnRankOne).train(1, [th.CheckpointHook()])
-    assert from_all(["model.numbers has changed" in message for message in heard(caplog)]) == [[True], []]
+    assert from_all(["model.numbers has changed" in message for message in alarms(caplog)]) == [[True], []]
     with pytest.raises(th.UsageError, match="model.numbers has changed"):
         Replicated(folder / "error", model=CountsOnRankOne).train(1, [th.CheckpointHook()], audit="error")

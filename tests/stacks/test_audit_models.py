@@ -7,8 +7,8 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
 import trainhooks as th
-from tests.state.audit.loops import Loop, heard, stored
-from tests.training import StopAt, assert_same, seed_everything
+from tests.state.audit.loops import Loop, stored
+from tests.training import StopAt, alarms, assert_same, seed_everything
 
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -102,4 +102,4 @@ def test_a_real_model_resumes_exactly_and_hears_nothing(tmp_path, caplog, recipe
         assert job.train(tmp_path / folder)
         results.append([job.averaged.state_dict(), job.ema.state_dict(), job.scaler.state_dict()])
     assert_same(*results)
-    assert heard(caplog) == []
+    assert alarms(caplog) == []

@@ -8,12 +8,12 @@ import transformers
 
 import trainhooks as th
 from tests.stacks.peft_job import logits
-from tests.training import assert_same, contents
+from tests.training import assert_same, audit_findings, contents
 
 EXAMPLE = Path(__file__).parents[2] / "examples/lora.py"
 
 
-def test_distilgpt2_is_stopped_twice_and_its_output_gives_the_logits_of_an_unbroken_run(tmp_path, monkeypatch):
+def test_distilgpt2_is_stopped_twice_and_its_output_gives_the_logits_of_an_unbroken_run(tmp_path, monkeypatch, caplog):
     def launch(folder, stop=None):
         def preempt(line, **_):
             if line.startswith(f"step {stop}:"):
@@ -34,3 +34,4 @@ def test_distilgpt2_is_stopped_twice_and_its_output_gives_the_logits_of_an_unbro
     assert_same(logits(launch("b")["tuned"]), logits(launch("a")["model"]))
     resumed, unbroken = contents(tmp_path / "b/output"), contents(tmp_path / "a/output")
     assert [name for name in unbroken if resumed[name] != unbroken[name]] == [".trainhooks.json"]
+    assert audit_findings(caplog.text) == []

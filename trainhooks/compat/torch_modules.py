@@ -83,3 +83,10 @@ def set_metadata(state_dict: StateT, metadata: Mapping[str, Any] | None) -> Stat
     if metadata is not None:
         vars(state_dict)["_metadata"] = OrderedDict(metadata)
     return state_dict
+
+
+def call_hooks(module: Module) -> dict[str, list[Any]]:
+    """The hooks that run with a layer's passes, for the stages that have any. torch has no public way to list them."""
+    tables = vars(module)
+    stages = ("forward_pre", "forward", "backward_pre", "backward")
+    return {stage: list(table.values()) for stage in stages if (table := tables.get(f"_{stage}_hooks"))}

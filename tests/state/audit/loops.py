@@ -1,6 +1,5 @@
 """A small loop around any layer, run unbroken and with a stop at every point where one can come."""
 
-import logging
 from types import SimpleNamespace
 
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import trainhooks as th
-from tests.training import assert_same, seed_everything
+from tests.training import alarms, assert_same, seed_everything
 
 
 class StopEverywhere(th.Hook):
@@ -74,17 +73,10 @@ def in_pieces(make, directory, **arguments):
     raise AssertionError("The job makes no progress.")
 
 
-def heard(caplog):
-    records = [
-        item for item in caplog.records if item.name.startswith("trainhooks") and item.levelno >= logging.WARNING
-    ]
-    return [item.getMessage() for item in records if not item.getMessage().startswith("Stopped by")]
-
-
 def assert_exact(make, folder, caplog, result=lambda job: job.model.state_dict()):
     (unbroken := make()).train(folder / "unbroken")
     assert_same(result(unbroken), result(in_pieces(make, folder / "stopped")))
-    assert heard(caplog) == []
+    assert alarms(caplog) == []
 
 
 def stored(checkpoint):

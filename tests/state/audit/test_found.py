@@ -75,6 +75,29 @@ def lazily(make, draw):
     return replacing(lambda held, x: make() if held is None else held, draw)
 
 
+def closing_over(generator):
+    return lambda: generator.random()
+
+
+def on_the_parameter(layer, x):
+    layer.held.shadow = getattr(layer.held, "shadow", 0) + x.mean()
+    return layer.held.shadow
+
+
+class CountingHook:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, module, inputs, output):
+        self.calls += 1
+        return self.calls
+
+
+def hooked():
+    (layer := nn.Identity()).register_forward_hook(CountingHook())
+    return layer
+
+
 KINDS = {
     "number": (int, replacing(lambda held, x: held + 1)),
     "flag": (bool, replacing(lambda held, x: not held)),
@@ -98,6 +121,15 @@ KINDS = {
     "python generator": (lambda: random.Random(1), lambda layer, x: layer.held.gauss(0, 1)),
     "legacy generator": (lambda: np.random.RandomState(1), lambda layer, x: layer.held.randn()),
     "generator from None": (lambda: None, lazily(lambda: np.random.default_rng(1), lambda held: held.random())),
+    "generator in a closure": (lambda: closing_over(random.Random(1)), lambda layer, x: layer.held()),
+    "generator in a partial": (
+        lambda: functools.partial(torch.rand, (), generator=torch.Generator()),
+        lambda layer, x: layer.held(),
+    ),
+    "generator behind a method": (lambda: np.random.default_rng(1).normal, lambda layer, x: layer.held()),
+    "attribute of a parameter": (lambda: nn.Parameter(torch.ones(())), on_the_parameter),
+    "attribute of a class": (lambda: type("Shared", (), {"count": 0})(), counting(type)),
+    "hook with state": (hooked, lambda layer, x: layer.held(1)),
     "scaler": (
         lambda: torch.amp.GradScaler("cpu", init_scale=1.0),
         lambda layer, x: layer.held.update(layer.held.scale(torch.ones(())).item() + 1) or layer.held.get_scale(),

@@ -12,8 +12,8 @@ from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import SWALR, AveragedModel
 
 import trainhooks as th
-from tests.state.audit.loops import Loop, assert_exact, heard, stored
-from tests.training import StopAt, assert_same
+from tests.state.audit.loops import Loop, assert_exact, stored
+from tests.training import StopAt, alarms, assert_same
 
 
 class KeepsAttention(nn.Module):
@@ -108,14 +108,14 @@ def test_a_cache_that_was_left_out_is_built_again(tmp_path, caplog):
     (unbroken := Loop(Rotary)).train(tmp_path / "unbroken")
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
     assert stored(th.list_checkpoints(tmp_path / "stopped")[-1]) == [("model", "1", "calls")]
-    assert heard(caplog) == []
+    assert alarms(caplog) == []
 
 
 def test_a_flag_for_what_this_process_has_set_up_is_not_restored(tmp_path, caplog):
     Loop(SetsItselfUp).train(tmp_path, [StopAt(3)])
     assert (job := Loop(SetsItselfUp)).train(tmp_path)
     assert job.layer(torch.full((1,), 9.0)) == 1
-    assert heard(caplog) == []
+    assert alarms(caplog) == []
 
 
 def test_a_clock_starts_again(tmp_path):
@@ -202,4 +202,4 @@ def test_a_compiled_model_hears_nothing_and_resumes_without_its_wrapper(tmp_path
     (resumed := Job()).train(tmp_path / "stopped")
     (unbroken := Job()).train(tmp_path / "unbroken")
     assert_same(resumed.model.state_dict(), unbroken.model.state_dict())
-    assert heard(caplog) == []
+    assert alarms(caplog) == []

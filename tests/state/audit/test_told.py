@@ -5,6 +5,7 @@ import itertools
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -12,8 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
 
 import trainhooks as th
-from tests.state.audit.loops import Loop, heard, in_pieces, stored
-from tests.training import StopAt, names
+from tests.state.audit.loops import Loop, in_pieces, stored
+from tests.training import StopAt, alarms, names
 
 
 class Stepping(nn.Module):
@@ -47,16 +48,42 @@ class SwapsOnce(Loop):
 )
 def test_an_iterator_is_named_once_after_the_first_step(tmp_path, caplog, make):
     Loop(lambda: Stepping(make)).train(tmp_path)
-    (message,) = heard(caplog)
+    (message,) = alarms(caplog)
     assert message.startswith("model.1.numbers has changed") and "trainhooks_ignore" in message
 
 
 def test_a_swapped_layer_is_named_at_the_next_save_and_at_each_resume(tmp_path, caplog):
     SwapsOnce().train(tmp_path, [StopAt(5)])
     SwapsOnce().train(tmp_path)
-    first, second = heard(caplog)
+    first, second = alarms(caplog)
     assert first.startswith("model.1 has changed") and "GELU" in first
     assert second.startswith("The checkpoint lacks model.1,")
+
+
+def test_a_hook_that_one_epoch_adds_is_named_at_the_next_save(tmp_path, caplog):
+    class Job(Loop):
+        def top(self, epoch):
+            if epoch == 1:
+                self.layer.register_forward_hook(lambda module, inputs, output: 2 * output)
+
+    Job().train(tmp_path)
+    assert [message.startswith("model.1.hooks[forward 0] has changed") for message in alarms(caplog)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [(np.random.PCG64, lambda bits: bits.random_raw()), (np.random.SeedSequence, lambda seeds: seeds.spawn(1))],
+)
+def test_numpy_s_other_sources_of_randomness_are_named(tmp_path, caplog, make, use):
+    class Job(Loop):
+        def build(self):
+            self.model.source = make(0)
+
+        def step(self, x):
+            use(self.model.source)
+
+    Job().train(tmp_path)
+    assert [message.startswith("model.source has changed") for message in alarms(caplog)] == [True]
 
 
 def test_a_function_that_only_the_first_epoch_sets_is_missed_at_the_resume(tmp_path, caplog):
@@ -67,7 +94,7 @@ def test_a_function_that_only_the_first_epoch_sets_is_missed_at_the_resume(tmp_p
 
     Job().train(tmp_path, [StopAt(3)])
     Job().train(tmp_path)
-    assert ["model.activation" in message for message in heard(caplog)] == [True]
+    assert ["model.activation" in message for message in alarms(caplog)] == [True]
 
 
 def test_a_cache_that_comes_out_different_is_named(tmp_path, caplog):
@@ -81,7 +108,7 @@ def test_a_cache_that_comes_out_different_is_named(tmp_path, caplog):
 
     Loop(FromTheFirstBatch).train(tmp_path, [StopAt(3)])
     Loop(FromTheFirstBatch).train(tmp_path)
-    assert ["model.1.table was left out" in message for message in heard(caplog)] == [True]
+    assert ["model.1.table was left out" in message for message in alarms(caplog)] == [True]
 
 
 def test_a_reset_that_a_resume_would_skip_is_named(tmp_path, caplog):
@@ -95,7 +122,7 @@ def test_a_reset_that_a_resume_would_skip_is_named(tmp_path, caplog):
                 metric.reset()
 
     Job(MeanMetric).train(tmp_path)
-    assert ["call run.epoch_end() last" in message for message in heard(caplog)] == [True]
+    assert ["call run.epoch_end() last" in message for message in alarms(caplog)] == [True]
 
 
 def test_an_attribute_can_be_left_alone(tmp_path, caplog):
@@ -103,7 +130,7 @@ def test_an_attribute_can_be_left_alone(tmp_path, caplog):
         trainhooks_ignore = ("numbers", "calls")
 
     Loop(Ignoring).train(tmp_path)
-    assert heard(caplog) == stored(th.list_checkpoints(tmp_path)[-1]) == []
+    assert alarms(caplog) == stored(th.list_checkpoints(tmp_path)[-1]) == []
 
 
 def test_error_mode_saves_before_it_raises_and_refuses_the_resume(tmp_path):
@@ -127,7 +154,7 @@ def test_the_setting_covers_loaders_too(tmp_path, caplog):
         job.train(tmp_path / audit, audit=audit)
 
     launch("off")
-    assert heard(caplog) == []
+    assert alarms(caplog) == []
     with pytest.raises(th.UsageError, match="may not be exact.*saved at step 1"):
         launch("error")
 
@@ -135,7 +162,7 @@ def test_the_setting_covers_loaders_too(tmp_path, caplog):
 @pytest.mark.parametrize("off", ["off", False])
 def test_off_neither_looks_nor_restores(tmp_path, caplog, off):
     assert in_pieces(lambda: Loop(Stepping), tmp_path, audit=off).layer.calls == 0
-    assert heard(caplog) == []
+    assert alarms(caplog) == []
 
 
 def test_another_setting_is_refused(tmp_path):
@@ -147,7 +174,7 @@ def test_a_launch_whose_objects_lack_the_attribute_is_told_and_trains_on(tmp_pat
     Loop(Counting).train(tmp_path, [StopAt(3)])
     assert (job := Loop()).train(tmp_path)
     assert not hasattr(job.layer, "calls")
-    assert ["holds model.1.calls" in message for message in heard(caplog)] == [True]
+    assert ["holds model.1.calls" in message for message in alarms(caplog)] == [True]
 
 
 def test_a_refused_load_restores_nothing(tmp_path):
@@ -181,7 +208,7 @@ def test_a_stored_path_reaches_no_code(tmp_path, caplog):
     Loop(Guarded).train(tmp_path, [StopAt(3)])
     processor = rewriting({"stored": [(("model", "1", *path), ("value", 1), True) for path in paths]})
     assert Loop(Guarded).train(tmp_path, processor=processor)
-    assert len(heard(caplog)) == len(paths)
+    assert len(alarms(caplog)) == len(paths)
 
 
 @pytest.mark.parametrize("audit", [{"stored": [1]}, {"other": []}, {"stored": [(("model", 1), ("value", 1), True)]}])
@@ -251,4 +278,4 @@ def test_an_optimizer_with_weights_for_evaluation_is_asked_for_them(tmp_path, ca
                 self.optimizer.eval()
 
     Job().train(tmp_path)
-    assert ["Averaging is in training mode" in message for message in heard(caplog)] == ([] if switches else [True])
+    assert ["Averaging is in training mode" in message for message in alarms(caplog)] == ([] if switches else [True])

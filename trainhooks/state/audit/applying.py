@@ -20,6 +20,7 @@ from torch.nn import Module
 from trainhooks.compat.torch_modules import buffer_table, child_table, parameter_table, unsaved_buffers
 from trainhooks.formats import plain
 from trainhooks.state.audit import limits
+from trainhooks.state.audit.attached import class_attributes
 from trainhooks.state.audit.forms import CONTAINERS, FACTORIES, GENERATOR_KINDS, KEPT, Form
 from trainhooks.state.audit.survey import Kind, Node, Path, Step, Survey, find
 from trainhooks.state.wrappers import GeneratorState
@@ -73,6 +74,11 @@ class Applier:
             sequence.__setitem__(holder, step[1], value)
         elif parent.kind is Kind.TENSOR and step == "requires_grad" and type(value) is bool:
             holder.requires_grad = value
+        elif parent.kind is Kind.TENSOR and _may_be_attached(holder, step) and value is not _ABSENT:
+            limits.own_dict(holder)[step] = value
+        elif parent.kind is Kind.OBJECT and current is not None and step[0] == "class" and value is not _ABSENT:
+            kind: type = type(unwrap(holder) if isinstance(holder, Module) else holder)
+            type.__setattr__(class_attributes(kind)[step[1]], step[1], value)
         else:
             raise NoPlaceError
 
@@ -157,6 +163,11 @@ class Applier:
             return self._made[path]
         node = find(self._survey.root, path)
         return self._survey.objects[path] if node is None else node.value
+
+
+def _may_be_attached(parameter: Any, step: Step) -> bool:
+    is_name = isinstance(step, str) and not step.startswith("_")
+    return is_name and type(parameter) is torch.nn.Parameter and not hasattr(torch.nn.Parameter, step)
 
 
 def _empty(name: str) -> Any:

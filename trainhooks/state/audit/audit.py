@@ -11,6 +11,7 @@ from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.state.audit import record as records
 from trainhooks.state.audit import tails
 from trainhooks.state.audit.applying import Applier
+from trainhooks.state.audit.attached import GENERATORS
 from trainhooks.state.audit.changes import Change, changes, outline
 from trainhooks.state.audit.coverage import Coverage
 from trainhooks.state.audit.findings import Findings
@@ -20,7 +21,7 @@ from trainhooks.state.audit.listing import roots_of
 from trainhooks.state.audit.marks import SCALARS
 from trainhooks.state.audit.record import Record
 from trainhooks.state.audit.selection import CODE, Selection, Selector
-from trainhooks.state.audit.survey import GENERATORS, Kind, Node, Path, Survey, describe, find
+from trainhooks.state.audit.survey import Kind, Node, Path, Survey, describe, find
 from trainhooks.state.live import LiveState, label
 
 log = logging.getLogger(__name__)

@@ -80,6 +80,13 @@ def _is_replaced(before: Node | None, now: Node) -> bool:
     return before.kind is not now.kind or before.mark != now.mark
 
 
+def _has_same_carrier(before: Node, now: Node) -> bool:
+    """A parameter or a function is no container, and may still have parts that change."""
+    if before.kind is now.kind is Kind.OPAQUE:
+        return bool(before.mark == now.mark)
+    return before.kind in _TENSORS and now.kind in _TENSORS
+
+
 def _within(
     before: Node, now: Node, path: Path, owner: Node, attribute: Path, known: Collection[Path]
 ) -> Iterator[Change]:
@@ -93,7 +100,7 @@ def _within(
             yield from _within(earlier, child, here, owner, named, known)
         elif is_known or _is_replaced(earlier, child):
             yield Change(here, earlier, child, owner, named)
-        if earlier is not None and earlier.kind in _TENSORS and child.kind in _TENSORS and child.children:
+        if earlier is not None and child.children and _has_same_carrier(earlier, child):
             yield from _within(earlier, child, here, owner, named, known)
     for step, earlier in before.children.items():
         if step not in now.children and earlier.kind in _DATA and now.kind in _HOLDERS:

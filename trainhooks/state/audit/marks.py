@@ -69,6 +69,8 @@ def of_opaque(value: Any) -> Hashable:
         return of_opaque(value.func), of_items([*value.args, *value.keywords.values()])
     if kind is itertools.count:
         return repr(value)
+    if issubclass(kind, (np.random.BitGenerator, np.random.SeedSequence)):
+        return id(value), local_fingerprint(value.state)
     if issubclass(kind, Iterator):
         # An iterator shows no position, but what it refers to changes as it advances.
         parts = [len(part) if type(part) is list else id(part) for part in gc.get_referents(value)]

@@ -151,7 +151,7 @@ class Selector:
         if part.kind is Kind.SERVICE or is_loaded or has_weights or is_cached or is_scratch:
             return
         is_stateless = all(node.kind not in (Kind.TENSOR, Kind.GENERATOR) for node in _nodes(part))
-        is_code = callable(value) and (part.kind is Kind.OPAQUE or (isinstance(value, Module) and is_stateless))
+        is_code = callable(value) and is_stateless and (part.kind is Kind.OPAQUE or isinstance(value, Module))
         if is_code and self._first[change.path] <= 1:
             into.rebuilt[change.path] = CODE
         else:

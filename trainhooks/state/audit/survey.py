@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from trainhooks.compat.bookkeeping import global_generators
 from trainhooks.compat.torch_modules import buffer_table, child_table, parameter_table, unsaved_buffers
-from trainhooks.state.audit import limits, marks
+from trainhooks.state.audit import attached, limits, marks
+from trainhooks.state.audit.attached import GENERATORS
 from trainhooks.state.audit.coverage import Coverage
 from trainhooks.state.wrappers import GeneratorState
 from trainhooks.tensors.fingerprints import local_fingerprint
@@ -25,12 +26,11 @@ from trainhooks.tensors.identity import is_dense
 from trainhooks.tensors.names import unwrap
 
 # A step is an attribute's name, or a pair: ("item", key), ("ref", path) for a key that is the object at that path,
-# ("id", path) for a key that is its id(), ("parameter", number) within an optimizer, or ("unknown", id).
+# ("id", path) for a key that is its id(), ("parameter", number) within an optimizer, or ("unknown", id). `attached`
+# adds ("class", name), ("hooks", name) and ("bound", name).
 Step = Any
 # A root's label, and the steps from there.
 Path = tuple[Any, ...]
-
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 _ATOMS = marks.SCALARS | {torch.dtype, torch.Size, range}
 _MAX_ITEMS = 2000
@@ -152,8 +152,11 @@ class Survey:
         node_kind = _kind_of(inner)
         if id(value) in self._elsewhere or (node_kind is Kind.SCALER and len(path) == 1):
             return Node(Kind.SAVED, value)
-        if node_kind in (Kind.SERVICE, Kind.OPAQUE):
-            return Node(node_kind, value, marks.of_opaque(value) if node_kind is Kind.OPAQUE else None)
+        if node_kind is Kind.SERVICE:
+            return Node(node_kind, value)
+        if node_kind is Kind.OPAQUE:
+            generators = self._children(attached.bound_generators(value), path)
+            return Node(node_kind, value, marks.of_opaque(value), generators)
         if not self._claim(inner, path):
             return Node(Kind.REFERENCE, value, self._homes[id(inner)])
         node = self._look_into(node_kind, inner, path)
@@ -189,7 +192,8 @@ class Survey:
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Node:
         node = Node(Kind.TENSOR, tensor)
         if isinstance(tensor, torch.nn.Parameter):
-            node.children = self._children([("requires_grad", tensor.requires_grad)], path)
+            found = {"requires_grad": tensor.requires_grad, **attached.parameter_attributes(tensor)}
+            node.children = self._children(found.items(), path)
         if self._coverage is None:
             return node
         if self._coverage.has_tensor(tensor):
@@ -216,7 +220,8 @@ class Survey:
         elif isinstance(value, Optimizer) and self._is_saved_whole(value, path):
             # This spares the walk a node for each moment of each parameter.
             saved = {name: found.pop(name) for name in ("state", "param_groups") if name in found}
-        children = self._children(found.items(), path)
+        hooks = attached.own_hooks(value) if isinstance(value, Module) else ()
+        children = self._children((*found.items(), *attached.class_values(value), *hooks), path)
         for name, item in saved.items():
             self._claim(item, (*path, name))
             children[name] = Node(Kind.SAVED, item)
@@ -274,6 +279,7 @@ def describe(path: Path) -> str:
         how, key = step
         if how in ("ref", "id"):
             return f"[{describe(key)}]" if how == "ref" else f"[id({describe(key)})]"
-        return {"item": f"[{key!r}]", "parameter": f"[parameter {key}]"}.get(how, "[...]")
+        named = {"parameter": f"[parameter {key}]", "class": f".{key}", "hooks": f".hooks[{key}]", "bound": f"({key})"}
+        return f"[{key!r}]" if how == "item" else named.get(how, "[...]")
 
     return f"{path[0]}{''.join(map(words, path[1:]))}"
