@@ -54,8 +54,9 @@ def attach(
         if evaluator is not None:
             parts = _stateful_parts(evaluator, known | set(map(id, found.values())), metrics=False)
             found |= {f"evaluator/{name}": part for name, part in parts.items()}
-        # An averaged model is the same on all ranks. A metric's sums are not, and the rest is small.
-        models = {name: found.pop(name) for name, part in list(found.items()) if isinstance(part, Module)}
+        # An averaged model's parameters are the same on all ranks. Its buffers and a metric's sums are not.
+        shared = [name for name, part in found.items() if isinstance(part, Module) and not list(part.buffers())]
+        models = {name: found.pop(name) for name in shared}
         return runs.build({**models, "place": place}, {**found, "state": state})
 
     plain_run = engine.run
