@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mmengine import hooks as their_hooks
+from mmengine.model import BaseAveragedModel
 from mmengine.optim import OptimWrapper, OptimWrapperDict, ZeroRedundancyOptimizer
 from mmengine.registry import HOOKS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
@@ -66,8 +67,13 @@ class TrainhooksHook(their_hooks.Hook):  # type: ignore[misc]
         optimizers = {name: wrapper.optimizer for name, wrapper in wrappers.items()}
 
         def new_run(place: Any) -> Run:
+            parts = _stateful_parts(runner, wrappers)
+            # An averaged model takes each rank's own buffers, such as BatchNorm's statistics.
+            averages = [name for name, part in parts.items() if isinstance(part, BaseAveragedModel)]
+            own = {name: parts.pop(name) for name in averages if list(parts[name].module.buffers())}
             return self._runs.build(
-                {**_stateful_parts(runner, wrappers), "place": place},
+                {**parts, "place": place},
+                own,
                 directory=directory,
                 model=runner.model,
                 optimizer=optimizers if isinstance(optim, OptimWrapperDict) else optim.optimizer,
