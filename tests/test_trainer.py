@@ -152,7 +152,8 @@ def test_length_that_is_unknown_is_refused_and_a_cosine_that_would_rise_again_is
         by_steps(tmp_path, data=Stream(12), schedule=cosine)
     for steps in (2, 3):
         by_steps(tmp_path, schedule=cosine, max_steps=steps)
-    assert ["ends after 2 of the run's 3 steps" in message for message in alarms(caplog)] == [True]
+    assert ["ends after 2 of the run's 3 steps" in message for message in alarms(caplog)] == [False, True]
+    assert all("override" in message for message in alarms(caplog))
 
 
 def test_validation_leaves_training_as_it_is_and_frozen_parts_in_eval_mode(tmp_path):

@@ -6,3 +6,5 @@ load:
   strict: true
   model_weight_initializer: null
   initialize_after_preemption: null
+  # The settings that a resume takes from this launch, as in [lr,lr_scheduler].
+  override: []

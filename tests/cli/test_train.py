@@ -70,6 +70,19 @@ def test_preempted_job_on_an_endless_stream_ends_like_an_unbroken_one(train, wor
     assert "Nothing to do: 16 of 16 steps" in train(base=base)[1]
 
 
+def test_a_longer_cosine_and_a_new_rate_are_told_and_taken_with_override(train):
+    def rate(folder, epoch):
+        return torch.load(f"{folder}/epoch_{epoch}_trainer_state.pth")["optimizer"]["param_groups"][0]["lr"]
+
+    old, new = ["scheduler=cosine", "run_dir=run"], ["trainer.max_epochs=4", "optimizer.lr=0.002"]
+    assert train(*old)[0] == train(*old, *new, "run_dir=always")[0] == 0
+    assert "override=" in train(*old, *new, "run_dir=fork", "hooks.load.resume_from=run")[1]
+    status, output = train(*old, *new, "hooks.load.override=[lr,lr_scheduler]")
+    assert (status, "WARNING" in output) == (0, False), output
+    assert rate("run", 3) == rate("always", 3)
+    assert "'ema' names none" in train("processor.output_from=ema")[1]
+
+
 @pytest.mark.parametrize(
     ("settings", "length"),
     [([], 2), (["trainer.scheduler_interval=step", "trainer.accumulate_batches=3"], 8), (["scheduler.T_max=50"], 50)],

@@ -254,3 +254,20 @@ def test_code_after_the_batches_draws_the_same_when_a_hook_has_ended_the_trainin
         draws("stopped", StopAt(1))
 
     assert_same(draws("stopped"), draws("unbroken"))
+
+
+def test_override_takes_a_new_rate_and_schedule(tmp_path, caplog):
+    def launch(folder, hooks, lr, length):
+        class Annealed(Module):
+            def configure_optimizers(self):
+                optimizer = torch.optim.AdamW(self.parameters(), lr=lr)
+                cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
+                return [optimizer], [{"scheduler": cosine, "interval": "step"}]
+
+        return Launch(tmp_path / folder, hooks, module=Annealed).fit().trainer.optimizers[0].param_groups[0]["lr"]
+
+    launch("run", [StopAt(2)], 0.05, 4)
+    launch("run", [StopAt(4)], 0.02, 9)
+    both = [th.LoadCheckpointHook(override=("lr", "lr_scheduler"))]
+    assert launch("run", both, 0.02, 9) == launch("always", both, 0.02, 9)
+    assert caplog.text.count("override=") == 1

@@ -1,6 +1,7 @@
 """``output_from``, forks and ``override`` on several ranks."""
 
 import pytest
+import torch
 
 import trainhooks as th
 from tests.ranks.jobs import Gathered, Replicated, Sharded, whole
@@ -33,3 +34,13 @@ def test_a_fork_carries_on_from_its_parents_best(folder, kind):
     assert names(fork.directory) == ["inherited_epoch_1", "epoch_3"]
     assert_same(fork.weights, parent.weights)
     assert_same(dict(th.load_weights(fork.directory / "output_best")), parent.weights)
+
+
+@every_job
+def test_a_new_rate_is_taken_on_every_rank(folder, kind):
+    kind(folder).train(1)
+    job = kind(folder)
+    job.optimizer = torch.optim.AdamW(job.model.parameters(), lr=0.2)
+    job.scheduler = torch.optim.lr_scheduler.StepLR(job.optimizer, 1, 0.25)
+    job.train(2, [th.CheckpointHook(), th.LoadCheckpointHook(override=("lr", "lr_scheduler"))])
+    assert job.optimizer.param_groups[0]["lr"] == 0.2 / 16

@@ -39,10 +39,12 @@ class Diary:
 class Launch:
     """One launch of the same command. Without a directory it is plain Ignite. ``extra`` may add handlers."""
 
-    def __init__(self, directory, hooks=(), *, data=ordinary, extra=None, patience=9, wrap=None, **arguments):
+    def __init__(
+        self, directory, hooks=(), *, data=ordinary, extra=None, patience=9, wrap=None, lr=0.05, cycle=5, **arguments
+    ):
         seed_everything(0)
         self.model, self.data, self.diary, self.exit_code = Net(), data(), Diary(), None
-        self.optimizer = optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.05)
+        self.optimizer = optimizer = torch.optim.AdamW(self.model.parameters(), lr=lr)
         trained = self.model if wrap is None else wrap(self.model)
         self.engine = engine = create_supervised_trainer(trained, optimizer, mse_loss, gradient_accumulation_steps=2)
         evaluator = create_supervised_evaluator(self.model, {"loss": Loss(mse_loss)})
@@ -58,7 +60,7 @@ class Launch:
         self.ema.attach(engine)
         ExpStateScheduler(initial_value=0.2, gamma=0.9, param_name="ema_momentum").attach(engine, Events.EPOCH_STARTED)
         engine.add_event_handler(Events.EPOCH_STARTED, LRScheduler(torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)))
-        decay = CosineAnnealingScheduler(optimizer, "weight_decay", 0.1, 0.0, 5)
+        decay = CosineAnnealingScheduler(optimizer, "weight_decay", 0.1, 0.0, cycle)
         engine.add_event_handler(Events.ITERATION_STARTED, decay)
         engine.add_event_handler(Events.EPOCH_STARTED, lambda: self.model.head.bias.data.add_(torch.rand(())))
         engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(DataLoader(Augmented(4), 4)))

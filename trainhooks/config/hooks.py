@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import trainhooks
-from trainhooks.config.targets import build, check, closest, plain
+from trainhooks.config.targets import build, check, closest, lacks_argument, plain
 from trainhooks.errors import UsageError
 from trainhooks.hooks.hook import Hook
 
@@ -45,6 +45,9 @@ def _hook(node: Mapping[str, Any], where: str) -> Hook:
     if isinstance(node.get(_INITIALIZER), Mapping):
         check(node[_INITIALIZER], f"{where}.{_INITIALIZER}")
         objects[_INITIALIZER] = _LateInitializer(arguments.pop(_INITIALIZER), f"{where}.{_INITIALIZER}")
+    # Our config has this key, and a user's class that takes the place of ours need not know it.
+    if node.get("override") == [] and lacks_argument(node, "override", where):
+        del arguments["override"]
     hook = build(arguments, where, **objects)
     if not isinstance(hook, Hook):
         raise UsageError(f"{where} gives a {type(hook).__name__}. Its _target_ must be a subclass of trainhooks.Hook.")

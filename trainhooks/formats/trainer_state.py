@@ -54,6 +54,7 @@ class StoredState:
     optimizer_parameters: Mapping[str, Mapping[str, list[int]]] = field(default_factory=dict)
     optimizer_left_out: bool = False
     added_groups: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
     on_device: Sequence[str] = ()
     model_sample: str | None = None
     # A sharded model's folder has no place for these two.

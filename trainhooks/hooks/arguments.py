@@ -61,5 +61,12 @@ def several(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
+def words(value: Any, name: str) -> tuple[str, ...]:
+    items = several(value)
+    if isinstance(value, Mapping) or not all(isinstance(item, str) for item in items):
+        raise UsageError(f"{name} must be a name or a list of names, not {value!r}.")
+    return tuple(items)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)

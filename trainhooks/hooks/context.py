@@ -189,6 +189,7 @@ class HookContext:
         strict: bool = True,
         model_weight_initializer: Callable[..., Any] | None = None,
         initialize_after_preemption: bool | None = None,
+        override: str | Sequence[str] | None = (),
     ) -> None:
         """In ``before_run``: say what the run starts from, as ``LoadCheckpointHook`` does with its arguments."""
         wishes = self._before_start("start_from")
@@ -196,7 +197,13 @@ class HookContext:
             raise UsageError("A run takes one LoadCheckpointHook.")
         source = None if resume_from is None else storage.resolve(resume_from)
         wishes.start = StartPolicy(
-            resume, source, load_all_state, strict, model_weight_initializer, initialize_after_preemption
+            resume,
+            source,
+            load_all_state,
+            strict,
+            model_weight_initializer,
+            initialize_after_preemption,
+            arguments.words(override, "override"),
         )
 
     def _before_start(self, method: str) -> Wishes:

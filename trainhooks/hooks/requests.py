@@ -44,6 +44,7 @@ class StartPolicy:
     strict: bool = True
     initializer: Callable[..., Any] | None = None
     initialize_after_preemption: bool | None = None
+    override: tuple[str, ...] = ()
 
 
 @dataclass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from trainhooks.errors import UsageError
@@ -22,6 +22,9 @@ class LoadCheckpointHook(Hook):
     ``load_all_state=False`` takes only the weights of ``resume_from``: the run's own checkpoints always load whole.
     ``model_weight_initializer`` is called with the model. ``initialize_after_preemption`` runs it before a resume too,
     and lets it set skipped tensors; that is the default when the processor skips any.
+
+    A resume keeps the stored settings, except those in ``override``: ``"lr"`` or any other key of a parameter group,
+    and ``"lr_scheduler"``, with which this launch's schedule takes over at the stored position. It may stay on.
     """
 
     priority = 90
@@ -35,6 +38,7 @@ class LoadCheckpointHook(Hook):
         strict: bool = True,
         model_weight_initializer: Callable[..., Any] | None = None,
         initialize_after_preemption: bool | None = None,
+        override: str | Sequence[str] | None = (),
     ) -> None:
         self.resume = arguments.flag(resume, "resume")
         self.resume_from = resume_from
@@ -42,6 +46,7 @@ class LoadCheckpointHook(Hook):
         self.strict = arguments.flag(strict, "strict")
         self.model_weight_initializer = model_weight_initializer
         self.initialize_after_preemption = initialize_after_preemption
+        self.override = arguments.words(override, "override")
         if initialize_after_preemption is not None:
             arguments.flag(initialize_after_preemption, "initialize_after_preemption")
         if resume_from is not None and not (isinstance(resume_from, (str, os.PathLike)) and os.fspath(resume_from)):
@@ -67,4 +72,5 @@ class LoadCheckpointHook(Hook):
             strict=self.strict,
             model_weight_initializer=self.model_weight_initializer,
             initialize_after_preemption=self.initialize_after_preemption,
+            override=self.override,
         )

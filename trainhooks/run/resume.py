@@ -19,6 +19,7 @@ from trainhooks.saving.store import Store
 from trainhooks.state.parts.optimizers import plain_optimizer
 from trainhooks.state.restore import LoadReport
 from trainhooks.state.secrets import without_secrets
+from trainhooks.state.settings.steering import Settings
 from trainhooks.state.structure.built import Built
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.weights.frozen import assert_skipped_parameters_are_frozen
@@ -59,6 +60,8 @@ def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy
         initialize()
     live.built = ranks.together(lambda: Built(live, stack, speaks=ranks.is_leader))
     stack.callback(setattr, live, "built", None)
+    live.settings = ranks.together(lambda: Settings(live, policy.override))
+    stack.callback(setattr, live, "settings", None)
     if not (again or own or source):
         initialize()
 
@@ -116,7 +119,7 @@ def _log_start(store: Store, report: LoadReport | None, progress: Progress | Non
     if changes := list(report.config_changes):
         if len(changes) > _MAX_CHANGES:
             changes[_MAX_CHANGES:] = [f"and {len(changes) - _MAX_CHANGES} more"]
-        lines.append(f"Config changed since: {'; '.join(changes)}. Restored objects keep their stored settings.")
+        lines.append(f"Config changed since: {'; '.join(changes)}. Stored settings stay, unless override names them.")
     if caveats:
         lines.append(f"Note: {'; '.join(caveats)}.")
     log.log(logging.WARNING if caveats else logging.INFO, "%s", "\n  ".join(lines))

@@ -95,6 +95,7 @@ def _shared(
         parameters=objects.capture(optimizers.loose_parameters(live, parameters), "parameters", scope_of(live)),
         gradients=plain.encode(pending.sharded, "gradients"),
         config=live.config or {},
+        settings=vars(live.settings.in_force) if live.settings else {},
         kinds=optimizers.kinds(live),
         on_device=objects.on_device(sections),
         **sections,

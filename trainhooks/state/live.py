@@ -19,6 +19,7 @@ from trainhooks.state.wrappers import as_given, as_part
 
 if TYPE_CHECKING:
     from trainhooks.state.audit.audit import Audit
+    from trainhooks.state.settings.steering import Settings
     from trainhooks.state.structure.built import Built
 
 
@@ -59,6 +60,7 @@ class LiveState:
     base: FrozenBase | None = None
     # Only a ``Run`` knows how the objects were built.
     built: Built | None = None
+    settings: Settings | None = None
 
 
 def label(argument: str, name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,9 +19,12 @@ from trainhooks.state.live import LiveState, Stateful, label, scope_of
 from trainhooks.state.object_loader import ObjectLoader
 from trainhooks.state.parts import gradients, model, optimizers, platform, replicas
 from trainhooks.state.public_config import config_changes
+from trainhooks.state.settings.steering import Steering
 from trainhooks.state.structure.tensors import rebuild
 from trainhooks.tensors.cloning import quick_clone
 from trainhooks.tensors.names import metadata_of, set_metadata
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -76,12 +80,13 @@ class Restore:
         own = ranks.together(lambda: _own_state(stored, live, ranks))
         weights = set_metadata(OrderedDict({**weights, **own.buffers}), metadata_of(weights))
         restore_found = ranks.together(lambda: live.run.audit.read(stored, own, self.path) if live.run.audit else list)
+        steering = ranks.together(lambda: Steering(live, live.settings, stored) if live.settings else None)
         with self.undo:
             ranks.together(lambda: rebuild(live.model, weights, own.changed_tensors.get("model", {}), self.undo))
             plan = model.plan(live, ranks, weights, stored.skipped, self.path, self.strict)
             self.strict &= not foreign
             loader = ObjectLoader(live, self.path, own, model.recast_parameters(live, weights), self.undo)
-            ranks.together(lambda: self._objects(loader, stored, own))
+            ranks.together(lambda: self._objects(loader, steering.to_load if steering else stored, own))
             # The model goes last: its load is checked already, and undoing it would take a copy of it.
             ranks.together(plan.apply)
             self.undo.pop_all()
@@ -89,6 +94,10 @@ class Restore:
         if not foreign:
             self._caveats += ranks.together(lambda: [*model.check(live, plan, weights), *loader.check()])
         self._restored += restore_found()
+        if steering is not None:
+            self._caveats += ranks.together(steering.finish)
+            if steering.taken and ranks.is_leader:
+                log.info("override takes this launch's %s.", ", ".join(steering.taken))
         ranks.together(lambda: gradients.restore(live, {**stored.gradients, **own.gradients}, own.zero_gradients))
         replicas.restore_sync_flags(live.model, own.ddp_syncs_buffers)
         if stored.progress.step:

@@ -53,7 +53,7 @@ class Schedule:
         if isinstance(self.scheduler, CosineAnnealingLR) and self.scheduler.T_max < (self._length or 0):
             log.warning(
                 "The cosine schedule ends after %d of the run's %d %ss, and the learning rate then rises again. A "
-                "resumed scheduler keeps its first T_max: for another, start a new folder from this one's weights.",
+                "resumed scheduler keeps its first T_max, unless LoadCheckpointHook has override='lr_scheduler'.",
                 self.scheduler.T_max,
                 self._length,
                 self._interval,

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 from ignite.engine import DeterministicEngine, Engine
-from ignite.handlers import EMAHandler, StateParamScheduler
+from ignite.handlers import EMAHandler, ParamScheduler, StateParamScheduler
 from ignite.metrics import Metric
 from torch.nn import Module
 
@@ -57,7 +57,12 @@ def attach(
         # An averaged model's parameters are the same on all ranks. Its buffers and a metric's sums are not.
         shared = [name for name, part in found.items() if isinstance(part, Module) and not list(part.buffers())]
         models = {name: found.pop(name) for name in shared}
-        return runs.build({**models, "place": place}, {**found, "state": state})
+        # As the run's schedulers, they are what `override` acts on.
+        schedulers = {name: found.pop(name) for name, part in list(found.items()) if isinstance(part, ParamScheduler)}
+        given = lr_scheduler if isinstance(lr_scheduler, Mapping | None) else {"given": lr_scheduler}
+        both = {**(given or {}), **{f"ignite/{name}": part for name, part in schedulers.items()}}
+        common, own = {**models, "place": place}, {**found, "state": state}
+        return runs.build(common, own, lr_scheduler=both if schedulers else lr_scheduler)
 
     plain_run = engine.run
 

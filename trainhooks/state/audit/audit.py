@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import enum
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from trainhooks.formats.trainer_state import RankState, StoredState
@@ -94,6 +95,14 @@ class Audit:
             return list
         record = records.parse(own.audit, path) if own.audit else records.shared_by(others)
         return lambda: self._restore(record, within_epoch=bool(own.position and own.position.get("in_epoch")))
+
+    def forget(self, roots: Collection[str]) -> None:
+        """These objects have been set anew on purpose, so what the checkpoint held of them is not put back."""
+        if (record := self._resumed) is not None:
+            stored = [entry for entry in record.stored if entry[0][0] not in roots]
+            rebuilt = [entry for entry in record.rebuilt if entry[0][0] not in roots]
+            self._resumed = replace(record, stored=stored, rebuilt=rebuilt)
+            self._unplaced = {path for path in self._unplaced if path[0] not in roots}
 
     def note_setup(self) -> None:
         """Look at what the code ahead of the loop has done, which every launch does again."""
