@@ -195,6 +195,19 @@ class Run:
             position.put_back = with_parameters(position.put_back, live_state(self._state).model, frozen_too=stores_all)
         return position.epoch
 
+    def take_over(self, *, epoch: int, step: int) -> None:
+        """Count on from a checkpoint in a trainer's own format, which the trainer has loaded by itself.
+
+        ``epoch`` and ``step`` are the numbers completed. Call it on every rank, before any epoch or step, and only if
+        this run had nothing to resume. The next epoch begins at its first batch.
+        """
+        self._opened()
+        position = self._position
+        if position.progress != Progress() or position.in_epoch:
+            raise UsageError("take_over is for a run that has not resumed or trained. Check run.progress first.")
+        position.epoch, position.step = arguments.whole(epoch, "epoch", least=0), arguments.whole(step, "step", least=0)
+        position.unsaved = step > 0
+
     def step_start(self) -> None:
         """Run the hooks' ``before_step``. ``batches`` does so itself; a loop without it may call this."""
         context, position = self._opened().context, self._position
