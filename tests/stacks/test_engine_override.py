@@ -1,11 +1,11 @@
-"""``override`` through Ignite and mmengine: the rates from the stop on are those of a run that always had them."""
+"""``override`` and ``output_from`` through Ignite and mmengine."""
 
 import pytest
 from ignite.engine import Events
 
 import trainhooks as th
 from tests.stacks import ignite_job, mmengine_job
-from tests.training import StopAt, alarms
+from tests.training import StopAt, alarms, assert_same
 
 BOTH = th.LoadCheckpointHook(override=("lr", "lr_scheduler"))
 
@@ -45,3 +45,14 @@ def test_a_new_rate_and_schedule_are_told_and_then_taken(tmp_path, caplog, launc
     launch(tmp_path / "run", [BOTH, StopAt(5)], 0.02, 7)
     assert launch(tmp_path / "run", [BOTH], 0.02, 7) == launch(tmp_path / "always", [th.CheckpointHook()], 0.02, 7)
     assert ["'lr'" in text and "'lr_scheduler'" in text for text in alarms(caplog)] == [True]
+
+
+def test_output_from_finds_each_engines_own_average(tmp_path):
+    def publishing(name):
+        return {"processor": th.CheckpointProcessor(output_from=name)}
+
+    job = ignite_job.Launch(tmp_path / "a", None, run=publishing("ignite/EMAHandler")).run()
+    assert_same(dict(th.load_weights(tmp_path / "a/output")), job.ema.ema_model.state_dict())
+    job = mmengine_job.Launch(tmp_path / "b", None, run=publishing("mmengine/EMAHook")).train()
+    average = {name.removeprefix("module."): value for name, value in job.outcome["ema"].items() if name != "steps"}
+    assert_same(dict(th.load_weights(tmp_path / "b/checkpoints/output")), average)

@@ -42,8 +42,10 @@ class ComponentWeights:
 
     def __init__(self, live: LiveState, output_from: str) -> None:
         self.name = output_from
-        self._key = _component_named(live, output_from)
-        self._label, self._said = label("components", self._key), set[str]()
+        components = {**live.per_rank_components, **live.components}
+        self._key = _component_named(components, output_from)
+        self._label = label("components" if self._key in live.components else "per_rank_components", self._key)
+        self._said: set[str] = set()
         weights, parameters = unwrapped_state_dict(live.model), unwrapped_parameters(live.model)
         held = {name: value for name, value in weights.items() if isinstance(value, torch.Tensor)}
         self._shapes = {name: value.shape for name, value in held.items()}
@@ -52,7 +54,7 @@ class ComponentWeights:
         self._owners = {name: first.setdefault(identity(value), name) for name, value in held.items()}
         self._parameters = [name for name in parameters if self._owners.get(name) == name]
         self._trained = [name for name in self._parameters if parameters[name].requires_grad]
-        tensors = _by_name(plain.encode(live.components[self._key].state_dict(), self._label, scope_of(live)))
+        tensors = _by_name(plain.encode(components[self._key].state_dict(), self._label, scope_of(live)))
         self._prefix = self._find(tensors, held)
 
     def in_place_of(self, weights: Mapping[str, Any], reader: Reader) -> Mapping[str, Any]:
@@ -79,7 +81,10 @@ class ComponentWeights:
             whole: torch.Tensor = shards.value(key)
             return whole
 
-        return _by_name(reader.trainer_state(shards).components.get(self._key)), fetch
+        stored = reader.trainer_state(shards)
+        # The leader's own state is always in this file.
+        own = next((rank.components for rank in stored.ranks if rank is not None), {})
+        return _by_name({**own, **stored.components}.get(self._key)), fetch
 
     def _find(self, tensors: Tensors, held: Tensors) -> str:
         """The prefix under which the component has the model's weights."""
@@ -87,7 +92,7 @@ class ComponentWeights:
         prefixes = {name[: end + 1] for name in tensors for end, letter in enumerate(name) if letter == "."}
         fitting: dict[frozenset[int], str] = {}
         closest: tuple[int, list[str]] = (0, [f"none of its tensors is named as the model's {summarise(held)}"])
-        for prefix in sorted({start, *(item for item in prefixes if item.startswith(start))}, key=len):
+        for prefix in sorted({start, *(item for item in prefixes if item.startswith(start))}):
             found = self._named(_below(tensors, prefix))
             known = {name: value for name, value in found.items() if name in held}
             # Some wrappers hold the model that trains beside its average.
@@ -138,11 +143,11 @@ class ComponentWeights:
             log.warning("%s", message)
 
 
-def _component_named(live: LiveState, output_from: str) -> str:
-    if names := [name for name in live.components if f"{output_from}.".startswith(f"{name}.")]:
+def _component_named(components: Mapping[str, Any], output_from: str) -> str:
+    if names := [name for name in components if f"{output_from}.".startswith(f"{name}.")]:
         return max(names, key=len)
     raise UsageError(
-        f"output_from={output_from!r} names none of the run's components, which are {list(live.components)}. "
+        f"output_from={output_from!r} names none of the run's components, which are {list(components)}. "
         f"Pass it as components={{{output_from!r}: ...}}."
     )
 
