@@ -12,7 +12,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(saving.stall, saving.foreground, resuming.resume, memory.memory, stepping.step, stepping.loader),
-        *(growth.growth, growth.kept, auditing.audit, saving.end_to_end),
+        *(growth.growth, growth.kept, auditing.audit, stepping.history, saving.end_to_end),
     )
 }
 

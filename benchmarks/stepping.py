@@ -1,5 +1,6 @@
 """What each step pays when no save is due: the hooks, and the loader."""
 
+import json
 import random
 import shutil
 
@@ -31,6 +32,27 @@ def step(options):
         run.epoch_end({"val/loss": 0.0})
     shutil.rmtree(options.folder)
     return [Row("run.batches and step_end, three hooks and a metric", times["step"] / STEPS * 1e6, "µs", 20)]
+
+
+def history(options):
+    """A run of a million steps with two metrics"""
+    with th.Run(options.folder, model=torch.nn.Linear(1, 1)) as run:
+        for _ in range(steps := int(10**6 * min(options.gigabytes, 1))):
+            run.step_end({"loss": random.random(), "lr": random.random()})
+    files = sorted(options.folder.glob("journal/*"))
+
+    def line_by_line():
+        return [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+
+    readers = {"history": th.tools.history, "status": th.tools.status, "peer": lambda _: line_by_line()}
+    trials = {name: lambda read=read: seconds(lambda: read(options.folder)) for name, read in readers.items()}
+    times = interleaved(trials, options.rounds)
+    return [
+        Row("tools.history", times["history"], "s", 5),
+        Row("the same / json.loads on each line", times["history"] / times["peer"], "x"),
+        Row("tools.status", times["status"] * 1e3, "ms"),
+        Row("journal, for each step", sum(file.stat().st_size for file in files) / steps, "bytes"),
+    ]
 
 
 class Images:

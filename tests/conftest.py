@@ -71,3 +71,14 @@ def _no_earlier_loader_workers():
     for child in multiprocessing.active_children():
         child.terminate()
         child.join()
+
+
+@pytest.fixture(autouse=True)
+def _no_heartbeat(monkeypatch):
+    """Many tests count or fail the calls to storage, and the journal's own thread would add some at any moment.
+
+    Jobs that a test starts as processes keep their heartbeat.
+    """
+    from trainhooks.journal.writer import JournalWriter
+
+    monkeypatch.setattr(JournalWriter, "_keep_beating", lambda writer: None)

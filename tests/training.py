@@ -137,7 +137,9 @@ def alarms(caplog):
 
 
 def contents(directory):
-    return {str(path.relative_to(directory)): path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+    """Without the journal, to which any launch may add."""
+    files = [path for path in directory.rglob("*") if path.is_file() and path.parent.name != "journal"]
+    return {str(path.relative_to(directory)): path.read_bytes() for path in files}
 
 
 def flip_bit(path, offset=None):

@@ -16,6 +16,7 @@ if _TYPE_CHECKING:
     from trainhooks.hooks.hook import Hook
     from trainhooks.hooks.periodic import CheckpointHook
     from trainhooks.hooks.preemption import PreemptionHook
+    from trainhooks.hooks.rollback import RollbackHook
     from trainhooks.hooks.start import LoadCheckpointHook
     from trainhooks.processors.processor import CheckpointProcessor
     from trainhooks.processors.safetensors import SafetensorsProcessor
@@ -42,6 +43,7 @@ __all__ = [
     "PreemptionHook",
     "Progress",
     "ResumableLoader",
+    "RollbackHook",
     "Run",
     "SafetensorsProcessor",
     "ShardedProcessor",
@@ -62,6 +64,7 @@ _HOMES = {
     "hooks.best": ["BestCheckpointHook"],
     "hooks.context": ["HookContext"],
     "hooks.hook": ["Hook"],
+    "hooks.rollback": ["RollbackHook"],
     "hooks.start": ["LoadCheckpointHook"],
     "hooks.periodic": ["CheckpointHook"],
     "hooks.preemption": ["PreemptionHook"],

@@ -17,6 +17,7 @@ from tests.durability.stamped import NOTES, PROCESSORS, Stamped, files_below, re
 from tests.training import flip_bit, seed_everything
 from trainhooks import Progress, TrainingState
 from trainhooks.folder.catalogue import read_record
+from trainhooks.journal.writer import JournalWriter
 from trainhooks.storage.fsspec_bridge import FsspecBackend
 
 RUN = "runs/demo"
@@ -62,7 +63,7 @@ class Campaign:
         job = Stamped(root / RUN, processor, background=background)
         recorder = disk.Recorder(root, lambda: max(reported, job.reported), known)
         # With the clock stopped for each launch, equal histories write equal bytes.
-        with mock.patch.object(time, "time_ns", lambda: 2 if known else 1), recorder.recording():
+        with mock.patch.object(time, "time_ns", lambda: 2 if known else 1), _no_journal(), recorder.recording():
             live(job)
         shutil.rmtree(root)
         return recorder.events
@@ -121,7 +122,7 @@ class Campaign:
                 store.rm(bucket, recursive=True)
 
         job = Stamped(f"{bucket}/run", processor, background=background)
-        with mock.patch.object(FsspecBackend, "attempt", noting):
+        with mock.patch.object(FsspecBackend, "attempt", noting), _no_journal():
             job.live(*SAVES)
         note()
         for state, reported in states.items():
@@ -144,7 +145,7 @@ class Campaign:
             root = next(self._folders)
             disk.lay_out(root, picture)
             try:
-                with mock.patch.object(os, "fsync"):
+                with mock.patch.object(os, "fsync"), _no_journal():
                     verdict = resume_and_check(root / RUN, processor, damaged="epoch_9")
                 left = {(root / RUN / name).read_bytes() for name in files_below(str(root / RUN))}
                 assert left >= {data for path, data in picture if _is_not_ours_to_delete(path) and data}
@@ -153,6 +154,11 @@ class Campaign:
             self._verdicts[picture, processor] = verdict
             shutil.rmtree(root)
         return self._verdicts[picture, processor]
+
+
+def _no_journal():
+    """Its times would make every folder a new one. test_going_back.py crashes the journal."""
+    return mock.patch.object(JournalWriter, "_store")
 
 
 def _at_epoch_9(job):

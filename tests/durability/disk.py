@@ -1,7 +1,8 @@
 """Record what a job does to a real folder, and work out everything that a crash at each point could leave of it.
 
 The model promises less than any real file system does. Until its folder is synced, each name may hold any of the
-things that it has held since the last sync, whatever the other names do. Until a file is synced, its data may be torn.
+things that it has held since the last sync, whatever the other names do. Until a file is synced, its data may be torn,
+though what was synced of a file that has only grown stays.
 """
 
 import contextlib
@@ -139,10 +140,13 @@ def after_power_cuts(events, *, start=0, without=None):
             elif node in event.data:
                 durable[node] = event.data[node]
         if index >= start:
-            left = {
-                node: whole if durable.get(node) == whole else whole[: len(whole) // 2] for node, whole in data.items()
-            }
+            left = {node: _torn(whole, durable.get(node, b"")) for node, whole in data.items()}
             yield event, {picture(paths, left) for paths in _combinations(options)}
+
+
+def _torn(whole, synced):
+    safe = len(synced) if whole.startswith(synced) else 0
+    return whole[: (safe + len(whole)) // 2]
 
 
 def _combinations(options):

@@ -109,6 +109,10 @@ def resume_and_check(directory, processor, *, damaged=None):
         expected |= {
             f"output/{name}" for name in (weights, ".trainhooks.json", "configuration.json", "eval_result.json")
         }
-    found = {name for name in files_below(directory) if not name.startswith("damaged/") or name.endswith("-tmp")}
+    found = {
+        name
+        for name in files_below(directory)
+        if not name.startswith(("damaged/", "journal/")) or name.endswith("-tmp")
+    }
     assert found - {NOTES} == expected, f"debris or gaps: {found ^ expected}"
     return job.number

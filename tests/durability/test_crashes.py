@@ -48,7 +48,9 @@ def sync_sites():
         function = None
         for number, line in enumerate(path.read_text().splitlines(), 1):
             function = found[1] if (found := re.match(r"\s*def (\w+)", line)) else function
-            if re.search(r"\.f?sync\(", line) and function != "sync":
+            # test_going_back.py crashes the journal's and a rollback's writes.
+            is_elsewhere = function in ("sync", "write_from", "withdraw") or path.name == "rollback.py"
+            if re.search(r"\.f?sync\(", line) and not is_elsewhere:
                 yield pytest.param(f"{path.name}:{number}", function, id=f"{path.stem}.{function}")
 
 

@@ -100,3 +100,16 @@ def test_saving_does_not_reseed_cudnns_dropout(tmp_path):
         return model.state_dict()
 
     assert_same(train(tmp_path / "saved", [th.CheckpointHook(every_steps=1)]), train(tmp_path / "unsaved", []))
+
+
+def test_metrics_reach_the_history_with_no_wait_for_the_device(tmp_path):
+    total = torch.zeros((), device=DEVICE)
+    with th.Run(tmp_path, model=nn.Linear(1, 1), hooks=[]) as run:
+        for step in range(20):
+            # The first steps check the job, and may wait.
+            torch.cuda.set_sync_debug_mode("error" if step > 5 else "default")
+            try:
+                run.step_end({"total": total.add_(1)})
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    assert [row["total"] for row in th.tools.history(tmp_path)] == list(range(1, 21))

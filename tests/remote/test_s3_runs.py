@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import trainhooks as th
+from tests.journal.jobs import Reporting
+from tests.journal.test_rollback import assert_ends_alike, without
 from tests.processors.test_output_kernels import head_of
 from tests.processors.test_output_kernels import launch as launch_with_kernels
-from tests.training import Job, StopAt, assert_same, names
+from tests.training import Job, StopAt, assert_same, contents, names
 
 PROCESSORS = [th.CheckpointProcessor, th.SafetensorsProcessor, th.ShardedProcessor]
 
@@ -27,7 +29,7 @@ def test_resume_is_exact(url, server, tmp_path, processor, background):
     assert resumed.run.resumed_from == f"{url}/iter_4"
     assert_same(resumed.weights, straight.weights)
     assert_same(resumed.optimizer.state_dict(), straight.optimizer.state_dict())
-    assert server.keys(url) == sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file())
+    assert [key for key in server.keys(url) if not key.startswith("journal/")] == sorted(contents(tmp_path))
     for source in (url, f"{url}/epoch_2", f"{url}/output"):
         assert_same(dict(th.load_weights(source)), straight.weights)
 
@@ -63,7 +65,7 @@ def test_a_save_writes_its_manifest_last_and_its_cost_does_not_grow(url, request
 
     assert [name for name in puts if name.startswith("iter_5")][2:] == ["iter_5.json"]
     assert costs[-1] == costs[-2]
-    assert costs[-1].total() <= 35
+    assert costs[-1].total() <= 36
 
 
 @pytest.mark.parametrize("processor", [th.CheckpointProcessor, th.ShardedProcessor])
@@ -116,3 +118,11 @@ def test_damage_is_set_aside(url, server, tmp_path, name):
     assert_same(resumed.weights, Job(tmp_path).train(2).weights)
     (aside,) = [key for key in server.keys(url) if key.startswith("damaged/") and key.endswith(name)]
     assert server.get(f"{url}/{aside}") == data
+
+
+def test_history_status_and_rollback(url, tmp_path):
+    Reporting(url).train(3, [th.CheckpointHook(), StopAt(7)])
+    assert (th.tools.status(url).state, th.tools.status(url).step) == ("preempted", 7)
+    th.tools.rollback(url, "epoch_1", skip_batches=1)
+    assert_ends_alike(Reporting(url).train(3), without(tmp_path, [(1, 0)]))
+    assert [run.state for run in th.tools.status(url.rpartition("/")[0]) if run.directory == url] == ["finished"]

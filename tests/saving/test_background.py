@@ -95,7 +95,7 @@ def test_failure_surfaces_on_leaving_the_block(tmp_path, leave):
     with pytest.raises(th.StorageError, match="No space left"), Job(tmp_path).open([], processor=Full()) as run:
         run.save()
         leave()
-    assert list(tmp_path.iterdir()) == []
+    assert [path.name for path in tmp_path.iterdir()] == ["journal"]
 
 
 def test_preemption_waits_for_the_save_in_flight_and_then_skips_the_copy(tmp_path):

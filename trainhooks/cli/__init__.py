@@ -17,6 +17,9 @@ from trainhooks.wording import for_the_shell
 # Each is the module of that name, with a main(argv) -> int. It is imported only when used: most need torch.
 _COMMANDS = {
     "ls": "list a run's checkpoints, why each is kept, and which one a resume would take",
+    "status": "say how a run, or each run of a sweep, is doing",
+    "history": "print a run's metrics, as an unbroken run would have given them",
+    "rollback": "have a run go back to an earlier checkpoint at its next start",
     "inspect": "show a checkpoint's modules, tensors, trainer state and config",
     "verify": "check files against their checksums",
     "diff": "compare the weights of two checkpoints",

@@ -96,6 +96,13 @@ def print_json(value: object) -> None:
     sys.stdout.write(json.dumps(_jsonable(value), indent=2, allow_nan=False) + "\n")
 
 
+def print_json_rows(rows: Sequence[Mapping[str, float]]) -> None:
+    """As ``print_json``, with a line for each row, and quick enough for millions."""
+    encode = json.JSONEncoder(allow_nan=False).encode
+    lines = (encode(row if all(map(math.isfinite, row.values())) else _jsonable(row)) for row in rows)
+    sys.stdout.write("[\n" + ",\n".join(lines) + "\n]\n")
+
+
 def _jsonable(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _jsonable(item) for key, item in value.items()}

@@ -11,11 +11,10 @@ from trainhooks import storage
 from trainhooks.cli import console
 from trainhooks.tools.listing import Row, metric_keys, rows_of, runs_below
 from trainhooks.tools.run_folder import read_run
-from trainhooks.wording import plural, size_text
+from trainhooks.wording import duration_text, plural, size_text
 
 _METRIC_COLUMNS = 4
 _RUNS_SHOWN = 10
-_AGES = (("d", 86400), ("h", 3600), ("min", 60))
 
 
 def main(argv: Sequence[str]) -> int:
@@ -64,7 +63,7 @@ def _show(rows: Sequence[Row], metrics: Sequence[str], all_metrics: bool) -> Non
                 *("" if count is None else count for count in (row.epoch, row.step, row.batch)),
                 *(f"{row.metrics[key]:.5g}" if key in row.metrics else "" for key in shown),
                 "" if row.size is None else size_text(row.size),
-                "" if row.created is None else _age(time.time() - row.created),
+                "" if row.created is None else duration_text(time.time() - row.created),
                 _status(row),
             ]
             for row in rows
@@ -87,10 +86,3 @@ def _status(row: Row) -> str:
         return "DAMAGED"
     notes = [*(["without frozen tensors"] if row.skipped else []), *([] if row.finite else ["NaN or Inf"])]
     return (", ".join(row.kept_for) or "nothing") + (f" ({', '.join(notes)})" if notes else "")
-
-
-def _age(seconds: float) -> str:
-    for unit, length in _AGES:
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"

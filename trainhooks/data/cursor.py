@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainhooks.data import carried, pipeline, random_state
 from trainhooks.data.history import LoaderHistory
@@ -18,6 +18,13 @@ from trainhooks.errors import MismatchError
 logger = logging.getLogger(__name__)
 
 
+class PassName(NamedTuple):
+    """Both stay the same over a restart. Only ``kind`` does from epoch to epoch, but two loaders may share it."""
+
+    kind: str
+    place: str
+
+
 class DataCursor:
     """The position in the passes of the present epoch, and what each loader carries from pass to pass.
 
@@ -28,6 +35,7 @@ class DataCursor:
     while_replaying: is called with False after each such batch, and with True once the pass is back at its position.
         It may raise to end the job.
     report: is told, once each, of what keeps a resume from being exact. It may raise.
+    drops: is asked, with the name of its pass, whether each batch is left out.
     """
 
     def __init__(
@@ -39,6 +47,8 @@ class DataCursor:
         self._around_replay = around_replay
         self.while_replaying = while_replaying
         self.report = report
+        self.drops: Callable[[PassName], bool] = lambda name: False
+        self.open_names: list[PassName] = []
         self._histories: dict[str, LoaderHistory] = {}
         self._finished: list[dict[str, Any]] = []  # the random state at the end of each finished pass of this epoch
         self._next = 0  # behind len(self._finished) while a resumed epoch catches up
@@ -85,23 +95,26 @@ class DataCursor:
         with current.at_epoch(max(history.passes - 1, 0) if epoch is None else epoch):
             iterator = self._start(current, history) if saved is None else self._resume(current, history, saved)
             self._open.append(current)
+            self.open_names.append(name := PassName(self._kind(inner, len(self._open) - 1), place))
             try:
                 if lasting:
                     yield None
                     current.note_first_fetch()
                 for batch in current.watch(iterator):
                     current.batches += 1
-                    yield batch
+                    if not self.drops(name):
+                        yield batch
                     if current.batches == 1 and current.seeks_unchecked:
                         history.attributes.look_for_lost_state(workers=False)
             finally:
+                self.open_names.remove(name)
                 self._close(current, history, outermost, epoch)
             history.attributes.look_for_lost_state(workers=bool(current.workers))
 
     def close(self) -> None:
         """Let go of the loaders and the callbacks. Those refer back to this, and would wait for a full collection."""
         self._around_replay, self.while_replaying, self.report = nullcontext, lambda finished: None, logger.warning
-        self._histories, self._open = {}, []
+        self._histories, self._open, self.drops = {}, [], lambda name: False
 
     def end_epoch(self) -> None:
         for history in self._histories.values():
@@ -144,6 +157,11 @@ class DataCursor:
             return f"pass {self._next}"
         dataset = getattr(loader, "dataset", None)
         return f"depth {len(self._open)}, {type(dataset).__name__} of {length_of(dataset)}"
+
+    @staticmethod
+    def _kind(loader: object, depth: int) -> str:
+        data = getattr(loader, "dataset", loader)
+        return f"{type(data).__name__} of {length_of(data)} at depth {depth}"
 
     def _history(self, place: str) -> LoaderHistory:
         if place not in self._histories:

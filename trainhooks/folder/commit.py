@@ -76,10 +76,10 @@ def remove(record: Record) -> None:
     _discard(record.path, suffixes)
 
 
-def set_aside(prefix: str, record: Record | None) -> str:
-    """Move a damaged checkpoint to a folder of its own, which is returned. Without a manifest, pass None."""
+def set_aside(prefix: str, record: Record | None, under: str = DAMAGED_FOLDER) -> str:
+    """Move a checkpoint to a folder of its own, which is returned. Without a manifest, pass None."""
     suffixes = _suffixes(record) if record else _pair_suffixes(prefix)
-    place = copy_aside(prefix, (*suffixes, MANIFEST_SUFFIX))
+    place = copy_aside(prefix, (*suffixes, MANIFEST_SUFFIX), under)
     _claim(prefix, suffixes)
     _discard(prefix, suffixes)
     return place

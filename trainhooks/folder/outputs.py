@@ -78,8 +78,9 @@ def output_names(rules: Retention) -> dict[str, Ranking | None]:
 def output_sources(records: Sequence[Record], rules: Retention) -> dict[str, Record]:
     """The checkpoint that each output folder should hold, for those that have one."""
     own = [record for record in records if not record.is_inherited]
+    finite = next(([record] for record in reversed(own) if record.manifest.finite), [])
     choices = {
-        name: own[-1:] if ranking is None else best_records(records, ranking)
+        name: (finite or own[-1:]) if ranking is None else best_records(records, ranking)
         for name, ranking in output_names(rules).items()
     }
     return {name: found[0] for name, found in choices.items() if found}
@@ -244,6 +245,24 @@ def refuse_component(folder: str) -> None:
         )
 
 
+def outputs_in(folder: str) -> dict[str, str]:
+    """The name of each output in a run folder, with that of the checkpoint that it was made from."""
+    paths = {name: storage.join(folder, name) for name in storage.names(folder) if name.startswith("output")}
+    sources = {name: output_source(path) for name, path in paths.items() if storage.kind(path) == "folder"}
+    return {name: source for name, source in sources.items() if source is not None}
+
+
+def withdraw(folder: str) -> None:
+    """Take out the weights and the scores. The record goes last, since it says what is left to do."""
+    held = _read(folder)
+    for name in {*held.digests, RESULT_NAME}:
+        if _stays_inside(folder, name):
+            storage.remove(storage.join(folder, name))
+    storage.sync(folder)
+    _write(folder, _Contents(held.files))
+    storage.sync(folder)
+
+
 def holds_weights(folder: str) -> bool:
     """Whether the folder has weights that its record vouches for."""
     return bool(_present(folder, _read(folder).digests))
@@ -287,16 +306,6 @@ def set_weights_aside(folder: str, under: str) -> str:
     for suffix in suffixes:
         storage.remove(folder + suffix)
     return place
-
-
-def withdraw(folder: str) -> None:
-    """Take the weights and the scores out of an output that no checkpoint stands behind any more."""
-    held = _read(folder)
-    for name in (*held.digests, RESULT_NAME):
-        if _stays_inside(folder, name):
-            storage.remove(storage.join(folder, name))
-    storage.sync(folder)
-    _write(folder, _Contents(held.files))
 
 
 def _result(record: Record) -> bytes:

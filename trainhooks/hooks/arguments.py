@@ -46,9 +46,14 @@ def optional_function(value: T, name: str) -> T:
     return value
 
 
+def metric_name(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise UsageError(f"metric_key must be the name of a metric, not {value!r}.")
+    return value
+
+
 def ranking(metric_key: Any, rule: Any, keep: Any) -> Ranking:
-    if not isinstance(metric_key, str) or not metric_key:
-        raise UsageError(f"metric_key must be the name of a metric, not {metric_key!r}.")
+    metric_name(metric_key)
     if not isinstance(rule, str) or rule.strip().lower() not in ("min", "max"):
         raise UsageError(f"rule must be 'min' or 'max', not {rule!r}.")
     return Ranking(metric_key, rule.strip().lower(), whole(keep, "keep"))

@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from trainhooks import storage
 from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
 from trainhooks.hooks import arguments
-from trainhooks.hooks.requests import FailRequest, SaveRequest, StartPolicy, StopRequest, Wishes
+from trainhooks.hooks.requests import FailRequest, RollbackRequest, SaveRequest, StartPolicy, StopRequest, Wishes
 
 if TYPE_CHECKING:
     from trainhooks.folder.catalogue import Checkpoint
     from trainhooks.ranks import Ranks
     from trainhooks.saving.saver import Saver
     from trainhooks.state.training import TrainingState
+
+T = TypeVar("T")
 
 
 class Counters(Protocol):
@@ -52,6 +54,8 @@ class HookContext:
     """The metrics of the step or epoch that has just ended. A hook may add to them."""
     resumed_from: str | None
     """The path of the checkpoint that this launch loaded, if any."""
+    run_id: str | None
+    """The same as ``Run.id``. It is None in ``before_run``."""
     rank: int
     """This process's number in the job."""
     world_size: int
@@ -69,6 +73,7 @@ class HookContext:
         saver: Callable[[], Saver | None],
     ) -> None:
         self.directory, self.state, self.metrics, self.resumed_from = directory, state, {}, None
+        self.run_id = None
         self.rank, self.world_size, self.is_leader = ranks.rank, ranks.world_size, ranks.is_leader
         self._ranks, self._counters, self._wishes, self._saver = ranks, counters, wishes, saver
 
@@ -133,6 +138,18 @@ class HookContext:
         """Ask to save, and then to raise a ``UsageError`` on every rank. Unlike a ``raise``, this loses no work."""
         self._wishes.requests.append(FailRequest(str(message)))
 
+    def request_rollback(self, reason: str = "hook", *, max_rollbacks: int = 3) -> None:
+        """In ``after_step``: ask to undo this step, as ``RollbackHook`` does. It overrules the other requests.
+
+        The run exits with status 75 and saves nothing. Its next launch goes back, and leaves out this step's batches.
+        """
+        limit = arguments.whole(max_rollbacks, "max_rollbacks", least=0)
+        self._wishes.requests.append(RollbackRequest(str(reason), limit, self.step))
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's ``value``, which must be small and picklable. Every rank must call this at the same point."""
+        return self._ranks.gather_all(value)
+
     def on_any_rank(self, flag: bool) -> bool:
         """Whether ``flag`` is true on any rank. Every rank must call this at the same point."""
         return bool(self._ranks.maximum([bool(flag)])[0])
@@ -147,6 +164,14 @@ class HookContext:
         If it requests a stop with an ``exit_code``, the run exits at once: there is nothing new to save.
         """
         self._wishes.replay_calls.append(function)
+
+    def follow_history(self, function: Callable[[list[dict[str, Any]]], None]) -> None:
+        """In ``before_run``: have ``function`` called with the rows of ``tools.history``, a list at a time.
+
+        At each launch it gets the history up to the resume, even if that is empty, and then the new rows. It is
+        called on the leader, on a thread of its own, and for the last time before ``close``.
+        """
+        self._before_start("follow_history").followers.append(function)
 
     def retain(
         self,

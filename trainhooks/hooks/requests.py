@@ -13,6 +13,10 @@ from trainhooks.formats.manifest import Ranking, Retention
 ABORT = "Aborted by a second Ctrl-C."
 
 
+def is_abort(error: BaseException | None) -> bool:
+    return isinstance(error, KeyboardInterrupt) and error.args == (ABORT,)
+
+
 @dataclass(frozen=True)
 class SaveRequest:
     """None leaves the choice to other requests for the same save."""
@@ -35,6 +39,13 @@ class FailRequest:
 
 
 @dataclass(frozen=True)
+class RollbackRequest:
+    reason: str
+    limit: int
+    step: int
+
+
+@dataclass(frozen=True)
 class StartPolicy:
     """``LoadCheckpointHook`` describes each field."""
 
@@ -51,12 +62,13 @@ class StartPolicy:
 class Wishes:
     """``HookContext`` writes these, and the run reads them."""
 
-    requests: list[SaveRequest | StopRequest | FailRequest] = field(default_factory=list)
+    requests: list[SaveRequest | StopRequest | FailRequest | RollbackRequest] = field(default_factory=list)
     last_calls: list[Callable[[], None]] = field(default_factory=list)
     replay_calls: list[Callable[[], None]] = field(default_factory=list)
+    followers: list[Callable[[list[dict[str, Any]]], None]] = field(default_factory=list)
     rules: Retention = field(default_factory=Retention)
     policy: Policy | None = None
     start: StartPolicy | None = None
     restore_best: Ranking | None = None
-    # Once the run has started, the four above can no longer change.
+    # Once the run has started, the five above can no longer change.
     has_started: bool = False

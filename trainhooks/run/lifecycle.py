@@ -7,19 +7,23 @@ import logging
 from dataclasses import replace
 
 from trainhooks.compat import vector_math
-from trainhooks.errors import DamageError, UsageError
+from trainhooks.errors import DamageError, TrainhooksError, UsageError
 from trainhooks.folder.catalogue import Checkpoint
 from trainhooks.folder.ownership import latest_rules
 from trainhooks.folder.retention import best_records
-from trainhooks.formats.manifest import Ranking, Retention
+from trainhooks.folder.rollback import skips_in_force
+from trainhooks.formats.manifest import Origin, Ranking, Retention
 from trainhooks.hooks.context import HookContext
-from trainhooks.hooks.requests import ABORT, StartPolicy, Wishes
+from trainhooks.hooks.requests import StartPolicy, Wishes, is_abort
+from trainhooks.journal.launches import read_launches
 from trainhooks.layouts.access import SharedFolders
 from trainhooks.processors.processor import CheckpointProcessor, layout_of
 from trainhooks.ranks import Ranks
+from trainhooks.run import going_back
 from trainhooks.run.pitfalls import Pitfalls
 from trainhooks.run.position import LoopPosition
-from trainhooks.run.resume import origin_of_launch, start
+from trainhooks.run.recording import Past, Recorder
+from trainhooks.run.resume import Start, start
 from trainhooks.run.safe_points import Point, SafePoints
 from trainhooks.run.stages import Stages
 from trainhooks.saving.fork import inherit_best
@@ -53,8 +57,10 @@ class Launch:
         background: bool,
         findings: Findings,
     ) -> None:
+        self.recorder = recorder = Recorder()
         vector_math.warm_up()
         self._state, self._processor, self._stages, self._wishes = state, processor, stages, Wishes()
+        self._position = position
         self._ranks = ranks = stack.enter_context(Ranks.connect(processor.should_save_on_rank))
         writer_ranks = stack.enter_context(Ranks.connect(processor.should_save_on_rank))
         live, savers = live_state(state), list[Saver]()
@@ -62,6 +68,7 @@ class Launch:
         live.run = RunParts(ranks, stages.stateful, position, GradientWatch(live, stack), audit)
         # These refer to each other, and would keep the model in memory until a full garbage collection.
         stack.callback(self._wishes.replay_calls.clear)
+        stack.callback(self._wishes.followers.clear)
         for release in (self._wishes.last_calls.clear, position.close, lambda: setattr(live, "run", RunParts())):
             stack.callback(release)
         # Ranks that started a second apart may each have made up another name. The leader's stands.
@@ -78,13 +85,11 @@ class Launch:
         self.pitfalls.check_devices()
         if not self._to.store.is_used:
             self.pitfalls.check_folder(directory)
-        started = start(self._to, state, ranks, self._wishes.start or StartPolicy(), stack)
-        origin = ranks.on_leader(lambda: origin_of_launch(self._to.store, started))
-        if not started.own:
-            inherit_best(self._to, live, ranks, origin, started.parent)
-        savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background))
+        started, origin = self._start(stack)
+        context.run_id = origin.run
+        savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background, recorder))
         stack.push(lambda kind, error, trace: _close_saver(saver, error))
-        self.points = SafePoints(saver, ranks, stages, context, self._wishes, position, findings)
+        self.points = SafePoints(saver, ranks, stages, context, self._wishes, position, findings, recorder)
         position.note_saved()
         if problem := findings.announce(ranks):
             raise UsageError(problem)
@@ -128,11 +133,35 @@ class Launch:
             self.points.wait()
         if self.context.progress.step and not self._to.store.is_used:
             self.pitfalls.nothing_saved()
-        self._to.publisher.complete(self._to.store.records, self._ranks)
+        with self.recorder.saving():
+            self._to.publisher.complete(self._to.store.records, self._ranks)
         if self._wishes.restore_best is not None:
             self._restore_best(self._wishes.restore_best)
         for call in self._wishes.last_calls:
             self._ranks.together(call)
+
+    def _start(self, stack: contextlib.ExitStack) -> tuple[Start, Origin]:
+        """Carry out a rollback, load what the launch starts from, and enter it in the journal."""
+        store, ranks, live = self._to.store, self._ranks, live_state(self._state)
+        launches = ranks.together(lambda: read_launches(store.directory) if ranks.is_leader else [])
+        decision = going_back.carry_out(store, launches, ranks)
+        past = Past(store, launches, decision)
+        stack.push(lambda kind, error, trace: self.recorder.close(error))
+        try:
+            started = start(self._to, self._state, ranks, self._wishes.start or StartPolicy(), stack)
+        except Exception:
+            # A folder that has no journal may be another job's, and is left as it was.
+            if launches:
+                with contextlib.suppress(TrainhooksError):
+                    self.recorder.open_for_error(self.context, past)
+            raise
+        origin = ranks.on_leader(lambda: self.recorder.open(self.context, past, started, self._wishes.followers))
+        self._position.skipper.skips = skips = skips_in_force(decision, origin.run)
+        if ranks.is_leader and (ahead := sum(skip.count for skip in skips if skip.step >= self._position.step)):
+            log.info("Rollbacks leave out %d of the batches to come.", ahead)
+        if not started.own:
+            inherit_best(self._to, live, ranks, origin, started.parent)
+        return started, origin
 
     def _begin_hooks(self, stack: contextlib.ExitStack) -> None:
         for hook in self._stages.hooks:
@@ -182,7 +211,7 @@ def _with_earlier_rankings(rules: Retention, store: Store, *, speaks: bool) -> R
 
 
 def _close_saver(saver: Saver, error: BaseException | None) -> None:
-    aborted = isinstance(error, KeyboardInterrupt) and error.args == (ABORT,)
+    aborted = is_abort(error)
     if isinstance(error, KeyboardInterrupt) and saver.is_busy and not aborted:
         log.warning("Waiting for the save in flight. Another Ctrl-C drops it.")
     failure = saver.close(cancel=aborted)

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainhooks.data import random_state
-from trainhooks.data.cursor import DataCursor
+from trainhooks.data.cursor import DataCursor, PassName
 from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
+from trainhooks.run.skipping import Skipper
 from trainhooks.state.audit.audit import Work
 from trainhooks.state.holding import hold
 from trainhooks.state.live import LiveState, Stateful, label
@@ -30,7 +31,8 @@ class LoopPosition:
         self.unsaved = False
         # The progress of the run's newest checkpoint. No load may take the run back behind it.
         self.saved: Progress | None = None
-        self.cursor = DataCursor(self._around_replay)
+        self.cursor, self.skipper = DataCursor(self._around_replay), Skipper()
+        self.cursor.drops = self._drops
         self._epoch_random: dict[str, Any] | None = None
         self._resumed_random: dict[str, Any] | None = None
         self._epoch_generators: dict[str, Any] = {}
@@ -129,6 +131,7 @@ class LoopPosition:
 
     def end_step(self) -> None:
         self.close_batch()
+        self.skipper.end_step(self.cursor.open_names, self.step, self.epoch)
         self.step += 1
         self.step_open = self.at_epoch_end = False
         self.unsaved = True
@@ -155,6 +158,7 @@ class LoopPosition:
             "epoch_random": self._epoch_random,
             "epoch_generators": self._epoch_generators,
             "data": self.cursor.state_dict(),
+            "since_step": self.skipper.state_dict(),
         }
 
     def resume(self, state: dict[str, Any] | None, progress: Progress, *, resharded: bool) -> None:
@@ -171,10 +175,16 @@ class LoopPosition:
             self.at_epoch_end = progress.epoch > 0 and not progress.batch
             return
         self.cursor.load_state_dict(state["data"], resharded=resharded)
+        self.skipper.load_state_dict(state.get("since_step", {}))
         self.in_epoch, self.at_epoch_end = state["in_epoch"], state["at_epoch_end"]
         self.step_open, self.finished_by = state["step_open"], state["finished_by"]
         self._epoch_random = None if resharded else state["epoch_random"]
         self._epoch_generators = state["epoch_generators"]
+
+    def _drops(self, name: PassName) -> bool:
+        dropped = self.skipper.drops(name, self.step, self.epoch)
+        self.batch += dropped
+        return dropped
 
     def _note_work(self, work: Work) -> None:
         if audit := self._live.run.audit:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainhooks import storage
 from trainhooks.errors import UsageError
 from trainhooks.folder.ownership import adopted, folder_mark, latest_origin
+from trainhooks.folder.rollback import Decision
 from trainhooks.formats.manifest import Origin, Progress
 from trainhooks.hooks.requests import StartPolicy
+from trainhooks.journal.launches import LaunchLog, is_news
+from trainhooks.journal.lines import paths_by_launch
 from trainhooks.processors.processor import note_base
 from trainhooks.ranks import Ranks
 from trainhooks.saving.run_folder import RunFolder
@@ -88,17 +92,28 @@ def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy
     return Start(report, own, report.path if report and policy.load_all_state and not own else None)
 
 
-def origin_of_launch(store: Store, started: Start) -> Origin:
+def origin_of_launch(store: Store, started: Start, launches: Sequence[LaunchLog], goes_back: Decision | None) -> Origin:
     """What each checkpoint of this launch says about where it came from."""
     before, loaded = latest_origin(store.records), started.report and started.report.path
     return Origin(
-        run=before.run or uuid.uuid4().hex,
-        launch=before.launch + 1,
+        run=before.run or _unnamed_run(store, launches, goes_back) or uuid.uuid4().hex,
+        launch=max([before.launch, *paths_by_launch(store.directory)]) + 1,
         folder=folder_mark(store.directory),
         resumed_from=storage.basename(loaded) if loaded and started.own else None,
         parent=without_secrets(loaded) if loaded and not started.own else before.parent,
         adopted=adopted(store.records),
     )
+
+
+def _unnamed_run(store: Store, launches: Sequence[LaunchLog], goes_back: Decision | None) -> str | None:
+    """The id of a run that no checkpoint names. If it had some and the user has deleted them all, this is a new run."""
+    if goes_back is not None and is_news(goes_back, launches) and (store.records or goes_back.to is None):
+        return goes_back.run
+    # Where several runs' checkpoints lie in a folder that was moved, nobody can tell whose it is.
+    if not launches or any(record.manifest.origin.run for record in store.records):
+        return None
+    first, last = launches[-1].first, launches[-1].last
+    return first.run if store.records or (first.resumed_from is None and not last.saves) else None
 
 
 def _log_start(store: Store, report: LoadReport | None, progress: Progress | None) -> None:
@@ -108,8 +123,8 @@ def _log_start(store: Store, report: LoadReport | None, progress: Progress | Non
         return
     caveats = list(report.caveats)
     if store.records and not store.records[-1].manifest.finite:
-        finite = [record.path for record in store.records if record.manifest.finite]
-        caveats += [f"to go back, use a new folder and resume_from={finite[-1]!r}"] if finite else []
+        finite = [record.name for record in store.records if record.manifest.finite]
+        caveats += [f"to go back, use `trainhooks rollback` with --to {finite[-1]}"] if finite else []
     lines = [
         f"Resumed from {report.path}: step {progress.step}, epoch {progress.epoch}, batch {progress.batch}."
         if progress is not None

@@ -87,6 +87,7 @@ class Run:
         self._open: Launch | None = None
         self._entered = False
         self._resumed_from: str | None = None
+        self._id: str | None = None
         self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._counts_epochs = self._has_batches = self._after_batches = False
         self._started_epoch: int | None = None
@@ -97,6 +98,13 @@ class Run:
     def directory(self) -> str:
         """The run folder; once the block is entered, the one that all ranks agreed on."""
         return self._directory
+
+    @property
+    def id(self) -> str:
+        """Names the run, and is the same at every launch and on every rank. Give it to your experiment tracker."""
+        if self._id is None:
+            raise UsageError("A Run has its id once the block is entered, since the id is read from its folder.")
+        return self._id
 
     @property
     def progress(self) -> Progress:
@@ -140,6 +148,7 @@ class Run:
             )
             self._stack = stack.pop_all()
         self._directory, self._resumed_from = self._open.context.directory, self._open.context.resumed_from
+        self._id = self._open.context.run_id
         return self
 
     def __exit__(
@@ -225,6 +234,7 @@ class Run:
         position.end_step()
         for stage in self._stages.after_step:
             stage(run.context)
+        run.recorder.add(position.step, position.epoch, run.context.metrics)
         if self._steps_to_watch:
             self._watch_step(run)
         run.points.reach(Point.STEP_END)
@@ -239,6 +249,10 @@ class Run:
         self._position.end_epoch()
         for stage in self._stages.after_epoch:
             stage(run.context)
+        # Sharing has turned None into NaN.
+        without_value = {key for key, value in (metrics or {}).items() if value is None}
+        shown = {key: value for key, value in run.context.metrics.items() if key not in without_value or value == value}
+        run.recorder.add(self._position.step, self._position.epoch, shown)
         self._after_batches = False
         run.pitfalls.check_optimizer_modes()
         run.pitfalls.note_schedulers("epoch_end")

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import enum
 import logging
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from trainhooks.errors import UsageError
 from trainhooks.folder.retention import PREEMPTION
 from trainhooks.hooks.context import HookContext
-from trainhooks.hooks.requests import FailRequest, SaveRequest, StopRequest, Wishes
+from trainhooks.hooks.requests import FailRequest, RollbackRequest, SaveRequest, StopRequest, Wishes
 from trainhooks.ranks import Ranks, RanksError
+from trainhooks.run.going_back import decide
 from trainhooks.run.position import LoopPosition
+from trainhooks.run.recording import Recorder
 from trainhooks.run.stages import Stages
 from trainhooks.saving.saver import Outcome, SaveOrder, Saver
 from trainhooks.state.audit.findings import Findings
@@ -41,10 +44,11 @@ class SafePoints:
         wishes: Wishes,
         position: LoopPosition,
         findings: Findings,
+        recorder: Recorder,
     ) -> None:
         self._saver, self._ranks, self._stages = saver, ranks, stages
         self._context, self._requests, self._position = context, wishes.requests, position
-        self._replay_calls, self._findings = wishes.replay_calls, findings
+        self._replay_calls, self._findings, self._recorder = wishes.replay_calls, findings, recorder
 
     def reach(self, point: Point) -> None:
         """Serve the requests made so far. With none, this is one small collective."""
@@ -52,7 +56,8 @@ class SafePoints:
         if self._ranks.world_size > 1:
             asked, busy = self.agree(point, asked, busy)
         if asked:
-            self._serve()
+            with self._recorder.saving():
+                self._serve(point)
         elif not busy and self._saver.in_flight is not None:
             self.wait()
 
@@ -73,6 +78,7 @@ class SafePoints:
     def reach_in_replay(self, finished: bool) -> None:
         """Exit if a hook on any rank asks for that. A rank that has ``finished`` keeps step until all have."""
         while True:
+            self._recorder.note_replayed()
             earlier = len(self._requests)
             for call in self._replay_calls:
                 call()
@@ -90,6 +96,7 @@ class SafePoints:
                     logging.WARNING,
                     f"Stopped by {stop.reason} while resuming at step {self._position.step}. Run it again to carry on.",
                 )
+                self._recorder.stopped_by = stop.reason
                 raise SystemExit(stop.exit_code)
             if not (finished and replaying):
                 return
@@ -102,7 +109,8 @@ class SafePoints:
         return merged
 
     def wait(self) -> None:
-        self._announce(self._settle())
+        with self._recorder.saving():
+            self._announce(self._settle())
 
     def _settle(self, *, forgive: bool = False) -> Outcome | None:
         if self._saver.in_flight is None:
@@ -119,10 +127,12 @@ class SafePoints:
         if outcome.error is not None:
             raise outcome.error
 
-    def _serve(self) -> None:
+    def _serve(self, point: Point) -> None:
         position, own = self._position, self._requests.copy()
         self._requests.clear()
         requests = [request for asked in self._ranks.gather_all(own) for request in asked]
+        if rollback := next((request for request in requests if isinstance(request, RollbackRequest)), None):
+            self._roll_back(rollback, point)
         saves = [request for request in requests if isinstance(request, SaveRequest)]
         stops = [request for request in requests if isinstance(request, StopRequest)]
         interruption = next((stop for stop in stops if stop.exit_code is not None), None)
@@ -155,7 +165,18 @@ class SafePoints:
                 logging.WARNING,
                 f"Stopped by {interruption.reason} and saved at step {position.step}. Run it again to carry on.",
             )
+            self._recorder.stopped_by = interruption.reason
             raise SystemExit(interruption.exit_code)
+
+    def _roll_back(self, request: RollbackRequest, point: Point) -> NoReturn:
+        if point is not Point.STEP_END or request.step != self._position.step:
+            raise UsageError("context.request_rollback undoes a step, so it must be called in after_step.")
+        self._announce(self._settle(forgive=True))
+        directory, origin, records = self._context.directory, self._saver.origin, self._saver.records
+        plan = self._ranks.on_leader(lambda: decide(request, directory, origin, records, self._position))
+        self._log(logging.WARNING, f"Stopped for a rollback: {plan}")
+        self._recorder.stopped_by = f"a rollback: {request.reason} at step {self._position.step}"
+        raise SystemExit(os.EX_TEMPFAIL)
 
     def _save(self, requests: Sequence[SaveRequest], *, urgent: bool) -> None:
         state, position = self._context.state, self._position

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from trainhooks import storage
 from trainhooks.errors import StorageError, UsageError
@@ -56,6 +57,16 @@ class Outcome:
     error: Exception | None = None
 
 
+class Witness(Protocol):
+    """Is told of each save: on the training thread, and then twice on the writer's."""
+
+    def before_capture(self) -> None: ...
+
+    def before_commit(self) -> None: ...
+
+    def after_commit(self, record: Record) -> None: ...
+
+
 class Saver:
     """One save is in flight at a time. Every rank makes the same calls in the same order.
 
@@ -63,10 +74,17 @@ class Saver:
     """
 
     def __init__(
-        self, state: TrainingState, to: RunFolder, origin: Origin, ranks: Ranks, writer_ranks: Ranks, background: bool
+        self,
+        state: TrainingState,
+        to: RunFolder,
+        origin: Origin,
+        ranks: Ranks,
+        writer_ranks: Ranks,
+        background: bool,
+        witness: Witness,
     ) -> None:
-        self._state, self._to, self._origin, self._ranks, self._writer_ranks = state, to, origin, ranks, writer_ranks
-        self._layout = layout_of(to.processor)
+        self._state, self._to, self.origin, self._ranks, self._writer_ranks = state, to, origin, ranks, writer_ranks
+        self._layout, self._witness = layout_of(to.processor), witness
         # Each rank on this host needs room for its shards. Only torchrun would say how many there are.
         sharers = ranks.gather_all(host := socket.gethostname()).count(host) if self._layout.is_sharded else 1
         self.is_background = background
@@ -96,6 +114,7 @@ class Saver:
         """Capture the state and set it on its way. The save before it has been settled."""
         self.started_at = time.monotonic()
         name = name_for(self._state.progress, epoch_end=order.epoch_end)
+        self._witness.before_capture()
         with _collector_paused():
             snapshot = self._capture(order, name)
             staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
@@ -149,10 +168,10 @@ class Saver:
             reasons=order.reasons,
             pinned=order.pinned,
             retention=to.rules,
-            origin=self._origin,
+            origin=self.origin,
             # Later than its predecessor, even if this machine's clock is behind.
             created_ns=max([time.time_ns(), *(item.manifest.created_ns + 1 for item in to.store.records[-1:])]),
-            replaced=to.store.saved_before_as(name, self._origin),
+            replaced=to.store.saved_before_as(name, self.origin),
             best_before=best_scores(to.store.records, to.rules),
         )
         return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer_ranks, folders=to.folders)
@@ -170,7 +189,9 @@ class Saver:
     def _write(self, snapshot: Snapshot, name: str) -> Outcome:
         saved, records, began = None, self._to.store.records, time.perf_counter()
         try:
+            self._witness.before_commit()
             saved = self._commit(snapshot, name)
+            self._witness.after_commit(saved)
             records = self._to.store.with_added(saved)
             if self._writer_ranks.is_leader:
                 _report(saved.checkpoint, self._to.store.records[-1:], time.perf_counter() - began)
@@ -190,7 +211,7 @@ class Saver:
         # Where something that is not the run's has the name, a number is added.
         for number in range(_MAX_VARIANTS):
             prefix = storage.join(self._to.store.directory, f"{name}-{number}" if number else name)
-            origin = replace(self._origin, name=storage.basename(prefix))
+            origin = replace(self.origin, name=storage.basename(prefix))
             named = replace(snapshot, occasion=replace(snapshot.occasion, origin=origin))
             try:
                 checkpoint = self._writer_ranks.together(partial(self._to.processor.save_checkpoints, named, prefix))
@@ -222,7 +243,9 @@ def _report(saved: Checkpoint, before: list[Record], seconds: float) -> None:
     size = f"{saved.size / 1e6:.1f} MB" if saved.size >= 1e6 else f"{saved.size / 1e3:.0f} kB"
     log.info("Saved %s (%s): %s in %.2f s.", saved.path, ", ".join(saved.reasons), size, seconds)
     if not saved.is_finite and all(record.manifest.finite for record in before):
-        kept = "".join(f" {record.name} is kept as the newest finite checkpoint." for record in before)
+        kept = "".join(
+            f" {record.name} is kept as the newest finite checkpoint, and stays in output/." for record in before
+        )
         log.warning("Training has diverged: the weights of %s hold NaN or Inf.%s", saved.name, kept)
 
 

@@ -101,6 +101,12 @@ class Store:
                 self._set_aside(record.path, record, str(error))
         self._unusable = []
 
+    def forget(self, gone: Sequence[Record]) -> None:
+        """Drop these from the list, once their files have been moved. Local."""
+        paths = {record.path for record in gone}
+        self.records = [item for item in self.records if item.path not in paths]
+        self._unusable = [item for item in self._unusable if item.path not in paths]
+
     def with_added(self, record: Record) -> list[Record]:
         """The records as they are once this one is committed. Local."""
         others = [item for item in self.records if item.path != record.path]

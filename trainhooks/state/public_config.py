@@ -8,7 +8,7 @@ import enum
 import logging
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from trainhooks.compat import omegaconf_nodes
 from trainhooks.errors import UsageError
 from trainhooks.state.secrets import is_secret, secret_items, without_secrets
+from trainhooks.wording import flattened
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +41,14 @@ def public_config(config: Any, *, report: bool = False) -> dict[str, Any]:
 
 def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     # An earlier release may have stored a secret that this one leaves out. That is no change, and must not be shown.
-    before, after = (dict(_flat(public_config(config), "")) for config in (old, new))
+    before, after = (
+        {key: repr(value) for key, value in flattened(public_config(config)).items()} for config in (old, new)
+    )
     return [
         f"{key}: {before.get(key, '(unset)')} -> {after.get(key, '(unset)')}"
         for key in {**before, **after}
         if before.get(key) != after.get(key)
     ]
-
-
-def _flat(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _flat(item, f"{key}.{name}" if key else name)
-    else:
-        yield key, repr(value)
 
 
 def _public(value: Any, path: tuple[str, ...], left_out: list[str]) -> Any:

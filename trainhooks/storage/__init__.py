@@ -6,6 +6,7 @@ from trainhooks.storage.files import (
     checksum,
     clear_temporaries,
     digest_at,
+    extend,
     kind,
     link,
     make_folder,
@@ -20,7 +21,7 @@ from trainhooks.storage.files import (
     write,
     write_bytes,
 )
-from trainhooks.storage.lock import locked
+from trainhooks.storage.lock import is_locked, locked
 from trainhooks.storage.paths import basename, is_local, is_plain_name, join, parent, resolve
 
 __all__ = [
@@ -30,7 +31,9 @@ __all__ = [
     "checksum",
     "clear_temporaries",
     "digest_at",
+    "extend",
     "is_local",
+    "is_locked",
     "is_plain_name",
     "join",
     "kind",

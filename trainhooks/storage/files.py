@@ -14,7 +14,7 @@ from typing import BinaryIO, cast
 from trainhooks.errors import MissingFileError, StorageError, TrainhooksError
 from trainhooks.storage.backend import TEMPORARY_SUFFIX, Backend, Kind, T
 from trainhooks.storage.digest import Digest, HashingWriter, digest_of
-from trainhooks.storage.local import LocalBackend
+from trainhooks.storage.local import LocalBackend, write_from
 from trainhooks.storage.paths import is_local, join, registered_prefix
 
 _TRANSFER = 16 << 20
@@ -156,6 +156,15 @@ def write(path: str, produce: Callable[[BinaryIO], object], cancelled: threading
 
 def write_bytes(path: str, data: bytes) -> Digest:
     return write(path, lambda file: file.write(data))
+
+
+def extend(path: str, content: bytes, written: int, *, durable: bool) -> None:
+    """Give a file this ``content``, whose first ``written`` bytes it has. A crash may tear the rest on a local disk."""
+    if not is_local(path):
+        write_bytes(path, content)
+        return
+    with _explained("write", path):
+        write_from(path, content, written, durable=durable)
 
 
 def link(source: str, destination: str) -> None:

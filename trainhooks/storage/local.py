@@ -94,6 +94,19 @@ class LocalBackend:
         """Nothing is hidden here: temporary files show in listings."""
 
 
+def write_from(path: str, content: bytes, start: int, *, durable: bool) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        # By position and not by appending, so that a write which failed halfway can be made again.
+        start = min(start, os.fstat(descriptor).st_size)
+        while start < len(content):
+            start += os.pwrite(descriptor, memoryview(content)[start:], start)
+        if durable:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def is_symlink(path: str) -> bool:
     return is_local(path) and os.path.islink(path)
 

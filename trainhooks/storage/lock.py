@@ -38,11 +38,9 @@ class FolderInUseError(TrainhooksError):
 @contextlib.contextmanager
 def locked(folder: str) -> Iterator[None]:
     """Hold the existing ``folder`` against other jobs, or raise an error that names its owner."""
-    if is_local(folder):
-        path = join(folder, LOCK_NAME)
-    else:
+    path = _lock_path(folder)
+    if not is_local(folder):
         log.warning("%s has no locks: a second job there is noticed only if it runs on this machine.", folder)
-        path = join(tempfile.gettempdir(), f"trainhooks-{xxhash.xxh3_64_hexdigest(folder.encode())}.lock")
     try:
         descriptor = _acquire(path, folder)
     except OSError as error:
@@ -56,6 +54,27 @@ def locked(folder: str) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 os.unlink(path)
             _close(descriptor)
+
+
+def is_locked(folder: str) -> bool | None:
+    """True if a live job holds the folder, False if none does, and None if that cannot be told. It changes nothing."""
+    try:
+        with open(_lock_path(folder), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        # The lock of a remote folder lies in the job's own temporary folder, which may not be ours.
+        return False if is_local(folder) else None
+    except OSError:
+        return None
+    return False
+
+
+def _lock_path(folder: str) -> str:
+    if is_local(folder):
+        return join(folder, LOCK_NAME)
+    return join(tempfile.gettempdir(), f"trainhooks-{xxhash.xxh3_64_hexdigest(folder.encode())}.lock")
 
 
 def _acquire(path: str, folder: str) -> int:

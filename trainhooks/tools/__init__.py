@@ -1,6 +1,6 @@
-"""The commands as Python functions: inspect, verify, compare, export and prune checkpoints.
+"""The commands as Python functions: look into checkpoints and runs, and change them.
 
-Each takes a path, a URL or a `Checkpoint`, returns a frozen record, and prints nothing. Warnings go to the
+Each takes a path, a URL or a `Checkpoint`, returns a frozen record or a list, and prints nothing. Warnings go to the
 `trainhooks` logger. `progress`, if given, is called as `progress(label, done, total)` while the work goes on: `label`
 names the stage, and `total` is None where it is not known.
 """
@@ -13,6 +13,9 @@ if _TYPE_CHECKING:
     from trainhooks.tools.exporting import Exported, export
     from trainhooks.tools.inspection import Inspection, TensorInfo, inspect
     from trainhooks.tools.pruning import Decision, Pruning, prune
+    from trainhooks.tools.rolling_back import Rollback, rollback
+    from trainhooks.tools.rows import history
+    from trainhooks.tools.standing import Status, status
     from trainhooks.tools.verification import Check, Verification, verify
 
 __all__ = [
@@ -23,12 +26,17 @@ __all__ = [
     "Exported",
     "Inspection",
     "Pruning",
+    "Rollback",
+    "Status",
     "TensorInfo",
     "Verification",
     "diff",
     "export",
+    "history",
     "inspect",
     "prune",
+    "rollback",
+    "status",
     "verify",
 ]
 
@@ -39,6 +47,9 @@ _HOMES = {
     "exporting": ["Exported", "export"],
     "inspection": ["Inspection", "TensorInfo", "inspect"],
     "pruning": ["Decision", "Pruning", "prune"],
+    "rolling_back": ["Rollback", "rollback"],
+    "rows": ["history"],
+    "standing": ["Status", "status"],
     "verification": ["Check", "Verification", "verify"],
 }
 

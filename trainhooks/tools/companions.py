@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from trainhooks import storage
-from trainhooks.folder.outputs import RESULT_NAME, derived_names, output_source
+from trainhooks.folder.outputs import RESULT_NAME, derived_names, output_source, outputs_in
 from trainhooks.formats import adapted_model, bounded_json, detect, huggingface
 from trainhooks.tools.entries import dtype_name
-from trainhooks.tools.run_folder import is_weights_name, outputs_in
+from trainhooks.tools.run_folder import is_weights_name
 from trainhooks.tools.source import Source
 from trainhooks.wording import argument
 

@@ -16,7 +16,7 @@ from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import scan
 from trainhooks.folder.locate import locate
-from trainhooks.folder.outputs import derived_names, output_component
+from trainhooks.folder.outputs import derived_names, output_component, outputs_in
 from trainhooks.folder.retention import last, ranked
 from trainhooks.formats import huggingface
 from trainhooks.formats.adapted_model import ADAPTER_CONFIG
@@ -29,7 +29,7 @@ from trainhooks.tools.companions import CONFIG, companions, fitted
 from trainhooks.tools.entries import Entry, Skipped
 from trainhooks.tools.merging import Base
 from trainhooks.tools.reporting import OnProgress
-from trainhooks.tools.run_folder import check_choice, choose_ranking, outputs_in
+from trainhooks.tools.run_folder import check_choice, choose_ranking
 from trainhooks.tools.source import Key, Source, open_source, selected
 from trainhooks.weights.kernels import CkptRenameKernel, renamed
 from trainhooks.weights.mismatches import summarise

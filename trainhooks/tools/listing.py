@@ -10,10 +10,11 @@ from dataclasses import asdict, dataclass, field
 from trainhooks import storage
 from trainhooks.errors import FormatError, MissingFileError, StorageError
 from trainhooks.folder.catalogue import Catalogue, Record, scan
+from trainhooks.folder.outputs import outputs_in
 from trainhooks.folder.ownership import latest_rules, without_other_runs
 from trainhooks.folder.retention import reasons_to_keep
 from trainhooks.formats.manifest import MANIFEST_SUFFIX, MODEL, RANK, TRAINER_STATE
-from trainhooks.tools.run_folder import outputs_in, subfolders
+from trainhooks.tools.run_folder import subfolders
 
 _FOLDERS_SEARCHED = 200
 

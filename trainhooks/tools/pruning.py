@@ -13,6 +13,7 @@ from trainhooks import storage
 from trainhooks.errors import DamageError, StorageError, UsageError
 from trainhooks.folder import commit
 from trainhooks.folder.catalogue import Record
+from trainhooks.folder.outputs import outputs_in
 from trainhooks.folder.ownership import latest_rules
 from trainhooks.folder.retention import Policy, reasons_to_keep
 from trainhooks.folder.verify import verify
@@ -20,7 +21,7 @@ from trainhooks.formats.manifest import Retention
 from trainhooks.hooks.arguments import flag, optional_function, whole
 from trainhooks.storage.lock import FolderInUseError
 from trainhooks.tools.reporting import OnProgress, counter
-from trainhooks.tools.run_folder import check_choice, choose_ranking, outputs_in, read_run
+from trainhooks.tools.run_folder import check_choice, choose_ranking, read_run
 from trainhooks.wording import argument
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import Catalogue, Record, scan
-from trainhooks.folder.outputs import output_source
-from trainhooks.folder.ownership import latest_rules
+from trainhooks.folder.ownership import latest_rules, without_other_runs
 from trainhooks.formats.manifest import MANIFEST_SUFFIX, Ranking
+from trainhooks.journal.launches import LaunchLog, of_latest_run, read_launches
 from trainhooks.wording import argument, either
 
 
@@ -29,17 +29,23 @@ def read_run(folder: str) -> Catalogue:
     return scan(folder)
 
 
+def read_run_and_journal(folder: str) -> tuple[list[Record], list[LaunchLog]]:
+    """The checkpoints and the launches of the folder's own run. Both are empty if it has none."""
+    return without_other_runs(read_run(folder).records), of_latest_run(read_launches(folder))
+
+
+def read_used_run(folder: str) -> tuple[list[Record], list[LaunchLog]]:
+    records, launches = read_run_and_journal(folder)
+    if not records and not launches:
+        status = either(python="tools.status()", shell="`trainhooks status`")
+        raise UsageError(f"{folder} holds no run. If it is a folder of runs, {status} lists them.")
+    return records, launches
+
+
 def subfolders(folder: str) -> list[str]:
     """Their paths, without the hidden ones."""
     paths = [storage.join(folder, name) for name in storage.names(folder) if not name.startswith(".")]
     return [path for path in paths if storage.kind(path) == "folder"]
-
-
-def outputs_in(folder: str) -> dict[str, str]:
-    """The name of each output folder, with that of the checkpoint that it was made from."""
-    paths = {name: storage.join(folder, name) for name in storage.names(folder) if name.startswith("output")}
-    sources = {name: output_source(path) for name, path in paths.items() if storage.kind(path) == "folder"}
-    return {name: source for name, source in sources.items() if source is not None}
 
 
 def is_weights_name(name: str) -> bool:

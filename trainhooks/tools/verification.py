@@ -15,10 +15,10 @@ from trainhooks.errors import DamageError, FormatError, MissingFileError, Storag
 from trainhooks.folder.catalogue import Record, scan
 from trainhooks.folder.commit import DAMAGED_FOLDER
 from trainhooks.folder.locate import locate_one
-from trainhooks.folder.outputs import is_output_weights, output_source, verify_output
+from trainhooks.folder.outputs import is_output_weights, output_source, outputs_in, verify_output
 from trainhooks.folder.verify import verify as verify_checkpoint
 from trainhooks.tools.reporting import OnProgress, counter
-from trainhooks.tools.run_folder import outputs_in, subfolders
+from trainhooks.tools.run_folder import subfolders
 from trainhooks.wording import size_text
 
 Status = Literal["ok", "unchecked", "damaged", "unreadable"]

@@ -1,0 +1,105 @@
+"""The decision to go back, and the batches that the run leaves out from then on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+import xxhash
+
+from trainhooks import storage
+from trainhooks.errors import DamageError, MissingFileError
+from trainhooks.folder import commit, outputs
+from trainhooks.folder.catalogue import Record, age_order
+from trainhooks.formats.manifest import MAX_BYTES, parse_json
+
+# With ".json", a checkpoint called "rollback" would have the same name.
+NAME = "rollback.decision"
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Once ``step`` steps and ``epoch`` epochs are completed, the next ``count`` batches are left out.
+
+    ``loader`` names their pass in the loop. None, from a rollback by hand, stands for those that train.
+    ``by_hook`` counts towards a hook's limit, and is set on one skip of each such rollback.
+    """
+
+    step: int
+    epoch: int
+    count: int
+    loader: str | None = None
+    by_hook: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The run goes back to the checkpoint ``to``, which comes at ``order``. With None, it goes back to its start.
+
+    It was taken after ``launch``, and is for the very next one. ``skips`` holds from then on, and ``skips_until_then``
+    holds if it is never carried out. ``is_done`` says that the later checkpoints have been set aside.
+    """
+
+    run: str
+    launch: int
+    to: str | None
+    order: tuple[int, ...]
+    cause: str
+    skips: tuple[Skip, ...]
+    skips_until_then: tuple[Skip, ...]
+    is_done: bool = False
+
+    def later_ones(self, records: Sequence[Record]) -> list[Record]:
+        return (
+            [] if self.is_done else [item for item in records if order_of(item) > self.order and not item.is_inherited]
+        )
+
+
+def order_of(record: Record | None) -> tuple[int, ...]:
+    return () if record is None else age_order(record)[:4]
+
+
+def skips_in_force(decision: Decision | None, run: str | None) -> tuple[Skip, ...]:
+    """Those of a run whose checkpoints were all deleted do not hold for the next in its folder."""
+    if decision is None or decision.run != run:
+        return ()
+    return decision.skips if decision.is_done else decision.skips_until_then
+
+
+def read(directory: str) -> Decision | None:
+    path = storage.join(directory, NAME)
+    try:
+        fields = parse_json(storage.read_bytes(path, MAX_BYTES))
+    except MissingFileError:
+        return None
+    if not isinstance(fields, dict) or fields.pop("checksum", None) != _checksum(fields):
+        raise DamageError(
+            f"{path} is damaged or was edited. It says which batches the run leaves out. Restore it from a copy, or "
+            "delete it to carry on from the newest checkpoint with every batch."
+        )
+    skips = {name: tuple(Skip(**skip) for skip in fields[name]) for name in ("skips", "skips_until_then")}
+    return Decision(**{**fields, "order": tuple(fields["order"]), **skips})
+
+
+def write(directory: str, decision: Decision) -> None:
+    fields = asdict(decision)
+    text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=2)
+    storage.write_bytes(storage.join(directory, NAME), text.encode() + b"\n")
+    storage.sync(directory)
+
+
+def carry_out(directory: str, decision: Decision, records: Sequence[Record]) -> Decision:
+    """No save follows until the decision is marked as done, so a start after a crash can simply do this again."""
+    later = decision.later_ones(records)
+    for name in {name for record in later for name in outputs.output_names(record.manifest.retention)}:
+        if outputs.output_source(folder := storage.join(directory, name)) in {record.name for record in later}:
+            outputs.withdraw(folder)
+    for record in reversed(later):
+        commit.set_aside(record.path, record, commit.SET_ASIDE_FOLDER)
+    write(directory, done := replace(decision, is_done=True))
+    return done
+
+
+def _checksum(fields: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
