@@ -12,6 +12,7 @@ import trainhooks as th
 STOP_AT_STEP = 200
 READY = "ready for the signal"
 LEAST_ACCURACY = 0.95
+REPORT = "demo-report.html"
 
 
 class WaitForTheSignal(th.Hook):
@@ -66,6 +67,13 @@ def compare(folder):
     print(f"\nIdentical, bit for bit: all {values:,} values in {len(unbroken)} tensors.")
 
 
+def report(folder):
+    try:
+        print(f"    Open {th.tools.report(folder / 'preempted', output=REPORT).path} in a browser.")
+    except th.UsageError as error:
+        print(f"    {error}")
+
+
 def main():
     sys.stdout.reconfigure(line_buffering=True)
     print("A convolutional net with dropout, BatchNorm and augmentation, on 1,797 handwritten digits.\n")
@@ -80,6 +88,8 @@ def main():
             follow(unbroken, folder, 0, lines=2)
         print("4. The two runs' final weights")
         compare(folder)
+        print(f"\n5. trainhooks report preempted -o {REPORT}")
+        report(folder)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ _COMMANDS = {
     "ls": "list a run's checkpoints, why each is kept, and which one a resume would take",
     "status": "say how a run, or each run of a sweep, is doing",
     "history": "print a run's metrics, as an unbroken run would have given them",
+    "report": "write one page with the curves, launches and checkpoints of some runs",
     "rollback": "have a run go back to an earlier checkpoint at its next start",
     "inspect": "show a checkpoint's modules, tensors, trainer state and config",
     "verify": "check files against their checksums",

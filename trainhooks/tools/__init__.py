@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from trainhooks.tools.comparison import Comparison, Difference, diff
     from trainhooks.tools.exporting import Exported, export
+    from trainhooks.tools.html_report import Report, report
     from trainhooks.tools.inspection import Inspection, TensorInfo, inspect
     from trainhooks.tools.pruning import Decision, Pruning, prune
     from trainhooks.tools.rolling_back import Rollback, rollback
@@ -26,6 +27,7 @@ __all__ = [
     "Exported",
     "Inspection",
     "Pruning",
+    "Report",
     "Rollback",
     "Status",
     "TensorInfo",
@@ -35,6 +37,7 @@ __all__ = [
     "history",
     "inspect",
     "prune",
+    "report",
     "rollback",
     "status",
     "verify",
@@ -45,6 +48,7 @@ __all__ = [
 _HOMES = {
     "comparison": ["Comparison", "Difference", "diff"],
     "exporting": ["Exported", "export"],
+    "html_report": ["Report", "report"],
     "inspection": ["Inspection", "TensorInfo", "inspect"],
     "pruning": ["Decision", "Pruning", "prune"],
     "rolling_back": ["Rollback", "rollback"],
