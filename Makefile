@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 FLOORS := .tools/floors
-CORE_TESTS := run hooks processors state saving folder formats weights tensors storage tools data_order \
+CORE_TESTS := run hooks processors state saving folder formats weights tensors storage tools data_order journal \
 	cli/test_train.py remote/test_s3_runs.py test_trainer.py test_format_1.py test_other_versions.py
 
 .PHONY: demo test test-stacks test-floors test-gpu lint docs bench soak fuzz

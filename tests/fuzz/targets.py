@@ -13,16 +13,18 @@ import zipfile
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 import xxhash
 
+from trainhooks import tools
 from trainhooks.errors import TrainhooksError
-from trainhooks.folder import commit, outputs
+from trainhooks.folder import commit, outputs, rollback
 from trainhooks.formats import bounded_json, dcp, detect, huggingface, manifest, mindspore, plain, safetensors_file
+from trainhooks.journal import lines
 from trainhooks.state.public_config import public_config
 
 DATA = Path(__file__).parents[1] / "data"
@@ -56,11 +58,7 @@ def sealed(data):
 
 
 def output_record(data):
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(fields := json.loads(data), dict) and fields.pop("checksum", None):
-            checksum = xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
-            data = json.dumps({**fields, "checksum": checksum}).encode()
-    with folder_with(".trainhooks.json", data) as folder:
+    with folder_with(".trainhooks.json", sealed_json(data)) as folder:
         Path(folder, "pytorch_model.bin").touch()
         outputs.clear_temporaries(folder)
         with contextlib.suppress(TrainhooksError):
@@ -157,7 +155,37 @@ def config_text(data):
     return public_config({text: "x", "a": text.removeprefix("*") * repeats, "b": text.split()})
 
 
+def journal(data):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "journal").mkdir()
+        for number, part in enumerate(data.split(b"\n\n")[:3], 1):
+            Path(lines.path_of(folder, number, 0)).write_bytes(part + b"\n")
+        return tools.history(folder), tools.status(folder)
+
+
+def journal_seed():
+    first = [lines.Launched(1.0, 0, 0, "a", 1, config={"a": {"b": 1}}), lines.row_of(1, 0, {"loss": 0.5})]
+    first += [lines.Saved(2.0, 1, 0, "iter_1", ("best",)), lines.Beat(3.0, 1, 0, 0.1, 0.1, 1, "failed", "x")]
+    second = [lines.Launched(4.0, 1, 0, "a", 2, continues=1), lines.Beat(5.0, 1, 0)]
+    return b"\n".join(b"".join(map(lines.encode, launch)) for launch in (first, second))
+
+
+def sealed_json(data):
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(fields := json.loads(data), dict) and fields.pop("checksum", None):
+            checksum = xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+            return json.dumps({**fields, "checksum": checksum}).encode()
+    return data
+
+
+def decision(data):
+    with folder_with(rollback.NAME, sealed_json(data)) as folder:
+        return rollback.read(folder)
+
+
+DECISION = rollback.Decision("a", 1, "iter_1", (1, 0, 1, 5), "x", (rollback.Skip(1, 0, 2),), ())
 MANIFESTS = files("format_*/*/iter_7.json")
+MANIFESTS.append(manifest.encode(replace(manifest.decode(MANIFESTS[0], "x"), version=manifest.FORMAT_VERSION)))
 INDEXES = files("samples/*/model/*.index.json")
 TARGETS = {
     "torch_pickle": Target(torch_pickle, pickle_seeds()),
@@ -172,6 +200,8 @@ TARGETS = {
     "manifest": Target(lambda data: manifest.decode(sealed(data), "x"), MANIFESTS),
     "output_record": Target(output_record, files("format_*/*/output/.trainhooks.json")),
     "claim": Target(claim, [b'[".pth", "_trainer_state.pth", "_shards/a"]', *MANIFESTS]),
+    "journal": Target(journal, [journal_seed()]),
+    "decision": Target(decision, [json.dumps({**asdict(DECISION), "checksum": "x"}).encode()]),
     "shard_index": Target(lambda data: huggingface.read_index(io.BytesIO(data), "x"), INDEXES),
     "bounded_json": Target(
         lambda data: bounded_json.parse(data, "x", 16),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -73,13 +74,14 @@ def read(directory: str) -> Decision | None:
         fields = parse_json(storage.read_bytes(path, MAX_BYTES))
     except MissingFileError:
         return None
-    if not isinstance(fields, dict) or fields.pop("checksum", None) != _checksum(fields):
-        raise DamageError(
-            f"{path} is damaged or was edited. It says which batches the run leaves out. Restore it from a copy, or "
-            "delete it to carry on from the newest checkpoint with every batch."
-        )
-    skips = {name: tuple(Skip(**skip) for skip in fields[name]) for name in ("skips", "skips_until_then")}
-    return Decision(**{**fields, "order": tuple(fields["order"]), **skips})
+    if isinstance(fields, dict) and fields.pop("checksum", None) == _checksum(fields):
+        with contextlib.suppress(KeyError, TypeError):
+            skips = {name: tuple(Skip(**skip) for skip in fields[name]) for name in ("skips", "skips_until_then")}
+            return Decision(**{**fields, "order": tuple(fields["order"]), **skips})
+    raise DamageError(
+        f"{path} is damaged or was edited. It says which batches the run leaves out. Restore it from a copy, or "
+        "delete it to carry on from the newest checkpoint with every batch."
+    )
 
 
 def write(directory: str, decision: Decision) -> None:

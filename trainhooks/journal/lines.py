@@ -21,6 +21,7 @@ COUNTERS = ("step", "epoch")
 
 _NAME = re.compile(r"launch_(\d{1,9})_(\d{1,9})\.jsonl")
 _MAX_DEPTH = 128
+_MAX_NUMBER = 1 << 63
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 Row = dict[str, Any]
@@ -121,6 +122,8 @@ def decode_event(line: bytes) -> Event | None:
     known = {field.name: _TYPES[str(field.type)] for field in fields(kind) if field.name in values}
     if not all(isinstance(values[name], expected) for name, expected in known.items()):
         raise ValueError("a field has the wrong type")
+    if not all(abs(values[name]) < _MAX_NUMBER for name in known if isinstance(values[name], int | float)):
+        raise ValueError("a number is out of range")
     given: dict[str, Any] = {name: tuple(values[name]) if known[name] is list else values[name] for name in known}
     try:
         return kind(**given)
