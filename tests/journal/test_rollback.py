@@ -216,3 +216,24 @@ def test_hook_does_not_throw_away_epochs_for_a_step_that_began_before_the_oldest
     hooks = [th.CheckpointHook(keep_last=1), th.RollbackHook("loss")]
     with pytest.raises(th.TrainhooksError, match="began before the oldest checkpoint, epoch_3"):
         Reporting(tmp_path, {(3, 0): math.nan}, every=2).train(4, hooks)
+
+
+def test_target_of_a_pending_rollback_is_kept_and_never_stood_in_for(tmp_path):
+    Reporting(tmp_path).train(3)
+    rollback(tmp_path, "epoch_2")
+    th.tools.prune(tmp_path, keep_last=1, yes=True)
+    assert names(tmp_path) == ["epoch_2", "epoch_3"] and "would take epoch_2" in cli("ls", tmp_path).out
+    th.CheckpointProcessor().remove_checkpoints(tmp_path / "epoch_2")
+    with pytest.raises(th.UsageError, match="epoch_2, which is gone"):
+        Reporting(tmp_path).train(3)
+    rollback(tmp_path, "epoch_3")
+    assert Reporting(tmp_path).train(3).run.resumed_from.endswith("epoch_3")
+
+
+def test_mistakes_in_changing_course_are_told(tmp_path, caplog):
+    Reporting(tmp_path).train(2)
+    Reporting(tmp_path).train(2, [th.LoadCheckpointHook(resume_from=tmp_path / "epoch_1", override="lr")])
+    assert "with --to epoch_1" in caplog.text and "this launch has none" in caplog.text
+    rollback(tmp_path, "epoch_1", skip_batches=200)
+    Reporting(tmp_path).train(2)
+    assert "every batch up to the end of the run" in caplog.text

@@ -20,11 +20,21 @@ def by_function(optimizer, length):
     return lrs.LambdaLR(optimizer, lambda step: 1 - step / (options.length + 1))
 
 
+def by_config(optimizer, length):
+    config = {"schedule": {"length": length}}
+
+    def share(step):
+        return step / (config["schedule"]["length"] + 1)
+
+    return lrs.LambdaLR(optimizer, lambda step: 1 - share(step))
+
+
 # Each is built from the optimizer, its rate and a length.
 SCHEDULES = {
     "cosine": lambda o, lr, n: lrs.CosineAnnealingLR(o, n, eta_min=1e-4),
     "multi_step": lambda o, lr, n: lrs.MultiStepLR(o, [n // 4, n - 1], 0.3),
     "function": lambda o, lr, n: by_function(o, n),
+    "config": lambda o, lr, n: by_config(o, n),
     "one_cycle": lambda o, lr, n: lrs.OneCycleLR(o, lr, total_steps=n + 1),
     "cyclic": lambda o, lr, n: lrs.CyclicLR(o, lr, 1.0, n),
     "sequential": lambda o, lr, n: lrs.SequentialLR(o, [warm_up(o), lrs.CosineAnnealingLR(o, n - 2)], [2]),

@@ -78,6 +78,13 @@ def test_auto_classes_open_the_output_by_themselves(tmp_path, base):
     assert_same(logits(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "output")), expected)
 
 
+def test_another_alpha_is_told_since_it_changes_what_the_outputs_compute(tmp_path, base, warnings):
+    tune(tmp_path, adapted(base, lora(lora_alpha=8)), stop=1)
+    tune(tmp_path, adapted(base, lora(lora_alpha=64)))
+    (message,) = warnings()
+    assert "(lora_alpha: 8 -> 64)" in message
+
+
 def test_another_base_is_refused(tmp_path, base):
     tune(tmp_path, adapted(base), stop=1)
     other = adapted(base)

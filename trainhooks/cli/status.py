@@ -42,7 +42,7 @@ def _show(run: tools.Status) -> None:
         "newest": (run.newest or "no checkpoint") + ("" if run.is_finite else ", whose weights hold NaN or Inf"),
         "best": run.best and f"{run.best}, {_score(run)}",
         "last error": run.last_error,
-        "rollback": run.pending_rollback and f"at the next start: {run.pending_rollback}",
+        "rollback": run.pending_rollback and f"at the next start, {run.pending_rollback}",
         "done twice": None if run.steps_done_twice is None else f"{run.steps_done_twice:,} of the steps",
         "time": run.time_shares and ", ".join(f"{share:.1%} {name}" for name, share in run.time_shares.items()),
         "id": run.id,

@@ -84,6 +84,11 @@ def read(directory: str) -> Decision | None:
     )
 
 
+def pending(directory: str) -> Decision | None:
+    decision = read(directory)
+    return None if decision is None or decision.is_done else decision
+
+
 def write(directory: str, decision: Decision) -> None:
     fields = asdict(decision)
     text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=2)

@@ -5,19 +5,27 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
+import logging
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
 from trainhooks import storage
 from trainhooks.errors import StorageError
+from trainhooks.formats.manifest import MAX_BYTES, parse_json
 from trainhooks.processors import peft_models
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.storage.backend import TEMPORARY_SUFFIX
 from trainhooks.tensors.names import unwrap
+
+log = logging.getLogger(__name__)
+
+# These differ between machines and versions, and say nothing of what the model computes.
+_INCIDENTAL = re.compile(r"version$|path$|^_|^use_cache$|^auto_mapping$")
 
 
 def contents(state: TrainingState, tokenizer: Any, *, beside: str) -> dict[str, bytes]:
@@ -65,3 +73,20 @@ def files_in(folder: str) -> dict[str, bytes]:
     return {
         os.path.relpath(path, folder): path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()
     }
+
+
+def warn_of_other_settings(folder: str, files: Mapping[str, bytes]) -> None:
+    """A setting such as LoRA's alpha changes what the same weights compute, and no check of their shapes shows it."""
+    for name in [name for name in files if name.rpartition("/")[2] in ("config.json", "adapter_config.json")]:
+        try:
+            old, new = parse_json(storage.read_bytes(storage.join(folder, name), MAX_BYTES)), parse_json(files[name])
+        except StorageError:
+            continue
+        if isinstance(old, dict) and isinstance(new, dict):
+            keys = [key for key in new if old.get(key, new[key]) != new[key] and not _INCIDENTAL.search(key)]
+            if changes := [f"{key}: {old[key]!r:.60} -> {new[key]!r:.60}" for key in keys[:10]]:
+                log.warning(
+                    "The model is set up otherwise than in the last launch (%s). If the run resumes, that holds for "
+                    "its training and in each output's %s, even beside older weights. Change it back to undo this.",
+                    *("; ".join(changes), name),
+                )

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from trainhooks.errors import TrainhooksError
+from trainhooks.errors import TrainhooksError, UsageError
 from trainhooks.folder import rollback
 from trainhooks.folder.catalogue import Record
 from trainhooks.folder.commit import SET_ASIDE_FOLDER
@@ -35,6 +35,11 @@ def carry_out(store: Store, launches: Sequence[LaunchLog], ranks: Ranks) -> Deci
             log.warning("The rollback to %s is dropped: a job has trained on since it was asked for.", decision.to)
             rollback.write(store.directory, dropped := replace(decision, skips=decision.skips_until_then, is_done=True))
             return dropped, []
+        if decision.to is not None and decision.order not in map(rollback.order_of, store.records):
+            raise UsageError(
+                f"The run is to go back to {decision.to}, which is gone from {store.directory}. Nothing was changed. "
+                "Put it back, or name another checkpoint with `trainhooks rollback`."
+            )
         later, done = decision.later_ones(store.records), rollback.carry_out(store.directory, decision, store.records)
         moved = f" {', '.join(record.name for record in later)} went to {SET_ASIDE_FOLDER}/." if later else ""
         log.warning("Rolled back to %s (%s).%s", decision.to or "the start", decision.cause, moved)

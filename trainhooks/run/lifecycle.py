@@ -85,6 +85,8 @@ class Launch:
         self.pitfalls.check_devices()
         if not self._to.store.is_used:
             self.pitfalls.check_folder(directory)
+        else:
+            self._check_start(self._wishes.start or StartPolicy())
         started, origin = self._start(stack)
         context.run_id = origin.run
         savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background, recorder))
@@ -133,12 +135,23 @@ class Launch:
             self.points.wait()
         if self.context.progress.step and not self._to.store.is_used:
             self.pitfalls.nothing_saved()
+        if self._position.skipper.is_skipping:
+            self.pitfalls.skipped_to_the_end()
         with self.recorder.saving():
             self._to.publisher.complete(self._to.store.records, self._ranks)
         if self._wishes.restore_best is not None:
             self._restore_best(self._wishes.restore_best)
         for call in self._wishes.last_calls:
             self._ranks.together(call)
+
+    def _check_start(self, policy: StartPolicy) -> None:
+        """For a folder that has checkpoints: the mistakes of a user who means to change its course."""
+        records = self._to.store.records
+        if policy.override and latest_rules(records).periodic and not self._to.rules.periodic:
+            self.pitfalls.lost_checkpoint_hook()
+        for record in records[:-1]:
+            if policy.resume_from in (record.path, *(record.path + file.suffix for file in record.manifest.files)):
+                self.pitfalls.source_within_the_run(record.name)
 
     def _start(self, stack: contextlib.ExitStack) -> tuple[Start, Origin]:
         """Carry out a rollback, load what the launch starts from, and enter it in the journal."""

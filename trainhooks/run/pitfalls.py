@@ -88,6 +88,21 @@ class Pitfalls:
             "with a trigger that fires or with save_last."
         )
 
+    def lost_checkpoint_hook(self) -> None:
+        self._warn(
+            "The run had a CheckpointHook, and this launch has none, so it makes no periodic or last save. `hooks` "
+            "replaces the default ones: give CheckpointHook() and PreemptionHook() beside your LoadCheckpointHook."
+        )
+
+    def source_within_the_run(self, name: str) -> None:
+        self._warn(
+            f"resume_from names {name} in the run's own folder, which always resumes from its newest checkpoint. To go "
+            f"back, use `trainhooks rollback` with --to {name}, or start a new folder."
+        )
+
+    def skipped_to_the_end(self) -> None:
+        self._warn("A rollback has left out every batch up to the end of the run, so no step has followed it.")
+
     def note_schedulers(self, call: str) -> None:
         self.noted = (call, self._counts()) if self._schedulers else None
 

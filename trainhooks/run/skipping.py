@@ -25,6 +25,12 @@ class Skipper:
         self._training: Sequence[PassName] = ()
         self._idle: list[PassName] = []
 
+    @property
+    def is_skipping(self) -> bool:
+        """Whether a rollback by hand has left out every training batch since the last step."""
+        by_hand = any(skip.loader is None for skip in self.skips[-1:])
+        return by_hand and bool(self._dropped) and self._handed.keys().isdisjoint(self._dropped)
+
     def drops(self, name: PassName, step: int, epoch: int) -> bool:
         """Whether the batch that this pass has just given is left out."""
         if self.skips and self._is_due(name, step, epoch):

@@ -17,7 +17,7 @@ from trainhooks.formats import plain
 from trainhooks.formats.manifest import MODEL, Retention
 from trainhooks.layouts.codec import is_overridden, own_readers
 from trainhooks.layouts.reader import Reader
-from trainhooks.processors.output_files import files_in, scratch_folder
+from trainhooks.processors.output_files import files_in, scratch_folder, warn_of_other_settings
 from trainhooks.processors.processor import CheckpointProcessor
 from trainhooks.ranks import Ranks
 from trainhooks.saving.component_weights import ComponentWeights
@@ -52,6 +52,8 @@ class Publisher:
             self._processor.prepare_output(self._state, scratch)
             self._extras = files_in(scratch)
         self._kernels = checked_kernels(self._processor.output_kernels(unwrap(self._state.model)), self._extras)
+        if records:
+            warn_of_other_settings(storage.join(self._directory, "output"), self._extras)
         files = [*self._extras, *(self._kernels or [self._weights_name])]
         known = {record.name.removesuffix(SPARE_SUFFIX) for record in records}
         for name in outputs.output_names(self._rules):

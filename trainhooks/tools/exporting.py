@@ -14,6 +14,7 @@ import torch
 
 from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
+from trainhooks.folder import rollback
 from trainhooks.folder.catalogue import scan
 from trainhooks.folder.locate import locate
 from trainhooks.folder.outputs import derived_names, output_component, outputs_in
@@ -203,6 +204,8 @@ def _paths(path: str, pick: str | None, count: int, metric: str | None, rule: st
         raise UsageError(
             f"{argument('metric')} and {argument('rule')} say which checkpoint is best. Add {argument('pick', 'best')}."
         )
+    if storage.kind(path) == "folder" and (decision := rollback.pending(path)):
+        log.warning("The run is to go back to %s, but its later checkpoints count here until it has.", decision.to)
     if pick is None and count == 1:
         return [path]
     # For one newest checkpoint, the reader itself passes over those that are damaged.
@@ -210,10 +213,7 @@ def _paths(path: str, pick: str | None, count: int, metric: str | None, rule: st
     if is_newest and storage.kind(path) == "folder" and scan(path).records:
         return [path]
     if not (records := locate(path)[::-1] if storage.kind(path) == "folder" else []):
-        raise UsageError(
-            f"{argument('pick')} and {argument('average')} choose from a run folder, "
-            f"and {path} is none. Check the path."
-        )
+        raise UsageError(f"{argument('pick')} and {argument('average')} choose from a run folder, and {path} is none.")
     checkpoints = [record.checkpoint for record in records if best or not record.is_inherited]
     ranking = choose_ranking(records, metric, rule, count) if best else None
     chosen = {item.path for item in (ranked(checkpoints, ranking) if ranking else last(checkpoints, count))}

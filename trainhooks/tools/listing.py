@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 
 from trainhooks import storage
 from trainhooks.errors import FormatError, MissingFileError, StorageError
+from trainhooks.folder import rollback
 from trainhooks.folder.catalogue import Catalogue, Record, scan
 from trainhooks.folder.outputs import outputs_in
 from trainhooks.folder.ownership import latest_rules, without_other_runs
@@ -60,6 +61,8 @@ def rows_of(folder: str, catalogue: Catalogue) -> list[Row]:
     reasons = reasons_to_keep(whole, latest_rules(whole))
     outputs = outputs_in(folder)
     own = [item for item in without_other_runs(catalogue.records) if not item.is_inherited]
+    if decision := rollback.pending(folder):
+        own = [item for item in own if rollback.order_of(item) <= decision.order]
     resumed = next((item for item in reversed(own) if not problems[item.path]), None)
     return [Row(storage.basename(item.path), item.path, problem=item.problem) for item in catalogue.damaged] + [
         Row(

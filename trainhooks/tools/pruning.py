@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, StorageError, UsageError
-from trainhooks.folder import commit
+from trainhooks.folder import commit, rollback
 from trainhooks.folder.catalogue import Record
 from trainhooks.folder.outputs import outputs_in
 from trainhooks.folder.ownership import latest_rules
@@ -110,7 +110,10 @@ def prune(
         rows = [Decision(storage.basename(item.path), "damaged", problem=item.problem) for item in catalogue.damaged]
         if catalogue.records:
             rules = _rules(catalogue.records, keep_last, keep_every_epochs, keep_best, metric, rule)
-            rows += _plan(catalogue.records, rules, retention, outputs_in(folder), progress)
+            needed = {f"source of {name}": source for name, source in outputs_in(folder).items()}
+            if (decision := rollback.pending(folder)) and decision.to:
+                needed["to be rolled back to"] = decision.to
+            rows += _plan(catalogue.records, rules, retention, needed, progress)
         if yes:
             surplus = {row.name for row in rows if row.action == "remove"}
             advance = counter(progress, "Removing", len(surplus))
@@ -170,7 +173,7 @@ def _rules(
 
 
 def _plan(
-    records: Sequence[Record], rules: Retention, policy: Policy | None, outputs: Mapping[str, str], progress: OnProgress
+    records: Sequence[Record], rules: Retention, policy: Policy | None, needed: Mapping[str, str], progress: OnProgress
 ) -> list[Decision]:
     """A checkpoint gives way only to ones that are whole: a damaged one is left alone, and fills no place."""
     problems: dict[str, str | None] = {}
@@ -178,7 +181,7 @@ def _plan(
         counted = [item for item in records if not problems.get(item.path)]
         reasons = reasons_to_keep(counted, rules, policy)
         for item in counted:
-            reasons[item.path] += [f"source of {name}" for name, source in outputs.items() if source == item.name]
+            reasons[item.path] += [reason for reason, name in needed.items() if name == item.name]
         unchecked = [item for item in counted if reasons[item.path] and item.path not in problems]
         if not unchecked or all(reasons.values()):
             break

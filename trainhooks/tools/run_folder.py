@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from trainhooks import storage
 from trainhooks.errors import MissingFileError, UsageError
 from trainhooks.folder.catalogue import Catalogue, Record, scan
+from trainhooks.folder.outputs import output_source
 from trainhooks.folder.ownership import latest_rules, without_other_runs
 from trainhooks.formats.manifest import MANIFEST_SUFFIX, Ranking
 from trainhooks.journal.launches import LaunchLog, of_latest_run, read_launches
@@ -38,7 +39,9 @@ def read_used_run(folder: str) -> tuple[list[Record], list[LaunchLog]]:
     records, launches = read_run_and_journal(folder)
     if not records and not launches:
         status = either(python="tools.status()", shell="`trainhooks status`")
-        raise UsageError(f"{folder} holds no run. If it is a folder of runs, {status} lists them.")
+        hint = f"If it is a folder of runs, {status} lists them."
+        hint = f"It is an output of the run in {storage.parent(folder)}." if output_source(folder) else hint
+        raise UsageError(f"{folder} holds no run. {hint}")
     return records, launches
 
 

@@ -50,7 +50,7 @@ class Status:
         last_error: The error of the latest launch that failed, even if others have followed.
         steps_done_twice: The steps that were lost to a kill, an error or a rollback, and then done again.
         time_shares: The shares of `training`, `saving`, `resuming` and `waiting` between launches. They add up to 1.
-        pending_rollback: The cause of a rollback that the next start will carry out.
+        pending_rollback: Where the next start will go back to, and why.
         settings: In a folder of runs, this run's values of the config keys that differ between them.
     """
 
@@ -121,11 +121,13 @@ def status_of(folder: str, records: Sequence[Record], launches: Sequence[LaunchL
             score = best.manifest.metrics[ranking.metric_key]
             found = replace(found, best=best.name, best_metric=ranking.metric_key, best_score=score)
     try:
-        decision = rollback.read(folder)
+        decision = rollback.pending(folder)
     except FormatError as error:
         log.warning("%s", error)
         return found
-    return found if decision is None or decision.is_done else replace(found, pending_rollback=decision.cause)
+    if decision is None:
+        return found
+    return replace(found, pending_rollback=f"to {decision.to or 'the start'}, {decision.cause}")
 
 
 def config_of(folder: str, launches: Sequence[LaunchLog]) -> Mapping[str, Any]:

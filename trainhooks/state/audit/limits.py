@@ -51,7 +51,14 @@ class Reading:
 @lru_cache(maxsize=4096)
 def reading_of(kind: type) -> Reading:
     home, skipped = str(kind.__module__), bookkeeping.own_attributes(kind)
-    serves = any(home == name or home.startswith(name + ".") for name in _SERVICES)
+    file = getattr(sys.modules.get(home), "__file__", None) or ""
+    installed, package = "-packages" in file, home.partition(".")[0]
+    # A script may have the name of a standard module, but not its place.
+    standard = package in sys.stdlib_module_names and home != "__main__"
+    standard = standard and (not file or file.startswith((sys.base_prefix, sys.base_exec_prefix)))
+    # A project's own folder may be called datasets. A library that is run from its source tree has a version.
+    is_library = installed or standard or package == "trainhooks" or hasattr(sys.modules.get(package), "__version__")
+    serves = is_library and any(home == name or home.startswith(name + ".") for name in _SERVICES)
     # A data set need not derive from Dataset. Its methods alone would not tell it from a replay buffer, which is state.
     serves |= "dataset" in kind.__name__.lower() and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
     is_service = skipped is None or (not issubclass(kind, Module) and (serves or issubclass(kind, _NEVER_STATE)))
@@ -62,11 +69,6 @@ def reading_of(kind: type) -> Reading:
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     }
-    file = getattr(sys.modules.get(home), "__file__", None) or ""
-    installed = "-packages" in file
-    # A script may have the name of a standard module, but not its place.
-    standard = home.partition(".")[0] in sys.stdlib_module_names and home != "__main__"
-    standard = standard and (not file or file.startswith((sys.base_prefix, sys.base_exec_prefix)))
     readable = bool(kind.__dictoffset__ or slots) and not issubclass(kind, type)
     ignored = inspect.getattr_static(kind, IGNORE, ())
     return Reading(

@@ -24,6 +24,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 # Hashing more than this at every save would show in its stall, so a larger array is judged by a sample.
 _MAX_HASHED_BYTES = 64 << 20
 _SAMPLE = 4096
+_MAX_ROWS, _MAX_COLUMNS = 100_000, 8
 
 
 def of_tensor(tensor: torch.Tensor) -> Hashable:
@@ -52,10 +53,21 @@ def of_array(array: Any) -> Hashable:
 
 
 def of_items(items: Collection[Any]) -> Hashable:
-    """Scalars count by value and anything else by identity, so that no sample in a long list is looked into."""
-    if set(map(type, items)) <= SCALARS:
+    """Scalars count by value and most else by identity, so that no sample in a long list is looked into."""
+    kinds = set(map(type, items))
+    if kinds <= SCALARS or (kinds <= {list, dict} and _is_table(items)):
         return xxhash.xxh3_128_intdigest(marshal.dumps(list(items), 2))
+    if kinds == {torch.Tensor} and len(items) <= _MAX_ROWS:
+        return hash(tuple((id(item), item.is_inference() or write_count(item)) for item in items))
     return hash(tuple(map(id, items)))
+
+
+def _is_table(rows: Collection[Any]) -> bool:
+    """Whether these are a few numbers each, such as a running loss for each sample."""
+    if len(rows) > _MAX_ROWS or max(map(len, rows)) > _MAX_COLUMNS:
+        return False
+    cells = itertools.chain.from_iterable((*row, *row.values()) if type(row) is dict else row for row in rows)
+    return set(map(type, cells)) <= SCALARS
 
 
 def of_opaque(value: Any) -> Hashable:

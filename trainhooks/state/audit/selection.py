@@ -19,7 +19,8 @@ from trainhooks.state.audit.applying import CLOCKS
 from trainhooks.state.audit.changes import Change
 from trainhooks.state.audit.coverage import Coverage
 from trainhooks.state.audit.forms import Form, NotPlainError, form_of, size_of
-from trainhooks.state.audit.survey import Kind, Node, Path, Survey
+from trainhooks.state.audit.survey import Kind, Node, Path, Survey, find
+from trainhooks.state.audit.tails import is_named_in_the_loop
 from trainhooks.state.audit.usage import Usage, usage_of
 from trainhooks.tensors.names import unwrap
 
@@ -104,12 +105,13 @@ class Selector:
         alone = sum(path[-1] != "training" for path in sizes) == 1
         large = [change for change in forms if sizes[change.attribute] > _ACTIVATION_BYTES]
         caches = [change for change in large if sizes[change.attribute] > _CACHE_BYTES and self._is_cache(change)]
-        activations = {change for change in large if change not in caches and self._is_activation(change, alone)}
+        activations = {
+            change for change in large if change not in caches and self._is_activation(change, alone, survey)
+        }
         for change, form in forms.items():
             if change in caches:
-                now = change.now
-                is_tensor = now is not None and now.kind is Kind.TENSOR
-                into.rebuilt[change.path] = (list(now.value.shape), str(now.mark)) if now and is_tensor else None
+                into.rebuilt[change.path] = None
+                into.rebuilt |= {path: (list(now.value.shape), str(now.mark)) for path, now in _tensors(change)}
             elif self._is_guard(change, caches, made_in):
                 into.rebuilt[change.path] = None
             elif change not in activations:
@@ -166,10 +168,10 @@ class Selector:
         is_steady = self._first[change.path] == 1 and self._last[change.path][1] < self._look
         return is_steady and not in_place and not any(map(_UNREPEATABLE.search, usage.writers_use))
 
-    def _is_activation(self, change: Change, alone: bool) -> bool:
+    def _is_activation(self, change: Change, alone: bool, survey: Survey) -> bool:
         """Whether each step writes this before it reads it."""
         usage = _usage(change)
-        if usage.writers & usage.readers:
+        if usage.writers & usage.readers or _is_read_elsewhere(change, survey):
             return False
         if any(node.kind is Kind.TENSOR and node.value.grad_fn is not None for node in _nodes(change.now)):
             # It has no grad_fn after a validation, and is the same thing still.
@@ -200,6 +202,27 @@ def _is_in_state(change: Change, coverage: Coverage) -> bool:
     if label == "model" or now is None or change.path != change.attribute or isinstance(now.value, torch.Tensor):
         return False
     return coverage.has_entry(label, change.name, now.value)
+
+
+def _is_read_elsewhere(change: Change, survey: Survey) -> bool:
+    """By a method that something calls, by a layer around the owner, or by the user's loop."""
+    around = (find(survey.root, change.attribute[:depth]) for depth in range(1, len(change.attribute) - 1))
+    values = [node.value for node in around if node is not None and node.kind is Kind.OBJECT]
+    kinds: set[type] = {type(unwrap(value) if isinstance(value, Module) else value) for value in values}
+    readers, own = _usage(change).readers, type(_owner(change))
+    if not readers.isdisjoint(("forward", "__call__")) or any(usage_of(own, name).readers for name in readers):
+        return True
+    names = {change.name, *readers}
+    return any(is_named_in_the_loop(name) or any(usage_of(kind, name).readers for kind in kinds) for name in names)
+
+
+def _tensors(change: Change) -> Iterator[tuple[Path, Node]]:
+    pending = [] if change.now is None else [(change.path, change.now)]
+    while pending:
+        path, node = pending.pop()
+        if node.kind is Kind.TENSOR:
+            yield path, node
+        pending.extend(((*path, step), child) for step, child in node.children.items())
 
 
 def _was_empty(change: Change) -> bool:

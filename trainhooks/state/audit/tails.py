@@ -50,6 +50,10 @@ def about_to_be_reset(changes: list[Change], survey: Survey) -> set[Change]:
     return found
 
 
+def is_named_in_the_loop(attribute: str) -> bool:
+    return any(attribute in frame.f_code.co_names for frame in _frames_of_the_loop())
+
+
 def _resets(statement: _Statement, change: Change, depth: int) -> bool:
     last = statement.names[-1]
     if not statement.is_call:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from trainhooks.compat import schedulers
 from trainhooks.state.settings import groups
 from trainhooks.state.settings.groups import Group
 
+_DEPTH = 3
 _DERIVED = (*schedulers.BASES, *schedulers.LATEST)
 # No step changes these, so even a checkpoint that does not say how its scheduler was built has them.
 _CONSTANTS = {
@@ -83,27 +85,41 @@ def unstored(scheduler: Any) -> dict[str, Any]:
     return {"kind": " ".join(type(part).__name__ for part in parts), "function": numbers}
 
 
-def _numbers_of(function: Any) -> dict[str, Any]:
+def _numbers_of(function: Any, depth: int = _DEPTH) -> dict[str, Any]:
     """The function is not called: that could change it, or fail."""
     found: dict[str, Any] = {}
     if isinstance(function, functools.partial):
-        found = {**_numbers_of(function.func), "arguments": function.args, **function.keywords}
+        found = {**_numbers_of(function.func, depth), "arguments": function.args, **function.keywords}
     elif isinstance(function, types.FunctionType):
         code = function.__code__
         found = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            try:
+            with contextlib.suppress(ValueError):
                 found[name] = cell.cell_contents
-            except ValueError:
-                continue
-        # As in `args.epochs`.
-        for name, holder in list(found.items()):
-            if not isinstance(holder, types.ModuleType):
-                fields = getattr(holder, "__dict__", {})
-                found |= {f"{name}.{field}": fields[field] for field in code.co_names if field in fields}
+        words = [*code.co_names, *(value for value in code.co_consts if isinstance(value, str))]
+        latest = dict(found)
+        for _ in range(depth):
+            found |= (
+                latest := {f"{name}.{key}": part for name, held in latest.items() for key, part in _parts(held, words)}
+            )
+        for name, helper in list(found.items()) if depth else ():
+            if isinstance(helper, types.FunctionType) and helper.__globals__ is function.__globals__:
+                found |= {f"{name}.{key}": value for key, value in _numbers_of(helper, depth - 1).items()}
         found["defaults"] = function.__defaults__ or ()
     values = {name: groups.plain_value(value) for name, value in found.items() if _is_numeric(value)}
     return {name: value for name, value in values.items() if value != ()}
+
+
+def _parts(holder: Any, words: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """As in `args.epochs` and `config["epochs"]`."""
+    if isinstance(holder, types.ModuleType):
+        return
+    table = holder if isinstance(holder, Mapping) else getattr(holder, "__dict__", {})
+    for word in words:
+        # A config may fail to resolve a value.
+        with contextlib.suppress(Exception):
+            if word in table:
+                yield word, table[word]
 
 
 def _is_numeric(value: Any) -> bool:

@@ -36,7 +36,8 @@ class Settings:
         keys = {key for found in self.built.groups.values() for group in found for key in group}
         known = sorted({SCHEDULE, *keys} - {f"initial_{key}" for key in keys})
         if unknown := [key for key in override if key not in known]:
-            meant = "".join(f" Did you mean {key!r}?" for key in difflib.get_close_matches(unknown[0], known, 1))
+            guess = {"learning_rate": "lr", "scheduler": SCHEDULE}.get(unknown[0], unknown[0])
+            meant = "".join(f" Did you mean {key!r}?" for key in difflib.get_close_matches(guess, known, 1))
             raise UsageError(f"override names {unknown[0]!r}, and this run's settings are {', '.join(known)}.{meant}")
 
 
@@ -93,7 +94,7 @@ class Steering:
         keeps_schedule = not self._takes_schedule and any(self._changes[key] for key in own)
         # These set the rate themselves, whatever the optimizer was given.
         sets_rate = any("max_lr" in group for group in built) or any(hasattr(item, "max_lrs") for item in own.values())
-        starts, must_replay = list[Group](), self._takes_schedule
+        starts, must_replay, taken_before = list[Group](), self._takes_schedule, len(self.taken)
         for index, (group, old, new) in enumerate(zip(held, before, built, strict=False)):
             who = label("optimizer", name) + (f" group {index}" if len(built) > 1 else "")
             values, taken = self._choose(who, old, new, takes_rate=sets_rate and self._takes_schedule)
@@ -111,6 +112,10 @@ class Steering:
             for key in [key for key in wanted if key not in now or now[key] != wanted[key]]:
                 groups.assign(group, key, wanted[key])
         self._result.groups[name] = starts
+        if len(held) > len(built) and len(self.taken) > taken_before:
+            self._caveats.append(
+                f"override leaves the groups that the job added to {label('optimizer', name)} as they were"
+            )
         if must_replay:
             self._replay(name, own, held, starts)
 
@@ -200,9 +205,11 @@ class Steering:
             changes[_MAX_NAMED:] = [f"and {len(changes) - _MAX_NAMED} more"]
         # Functions are not stored, so there is no old one to keep.
         but = (
-            ", though a new function applies from its next step" if any(" function" in item for item in changes) else ""
+            ", except for a schedule's function, which cannot be stored and so is the new one"
+            if any(" function" in item for item in changes)
+            else ""
         )
         return (
             f"this launch was built with other settings ({', '.join(changes)}), and the run keeps its own{but}. "
-            f"To change them, pass LoadCheckpointHook(override={words!r})"
+            f"To change them, add LoadCheckpointHook(override={words!r}) to your other hooks"
         )
