@@ -15,8 +15,8 @@ if _TYPE_CHECKING:
     from trainhooks.tools.inspection import Inspection, TensorInfo, inspect
     from trainhooks.tools.pruning import Decision, Pruning, prune
     from trainhooks.tools.rolling_back import Rollback, rollback
-    from trainhooks.tools.rows import history
-    from trainhooks.tools.standing import Status, status
+    from trainhooks.tools.run_history import history
+    from trainhooks.tools.run_status import Status, status
     from trainhooks.tools.verification import Check, Verification, verify
 
 __all__ = [
@@ -52,8 +52,8 @@ _HOMES = {
     "inspection": ["Inspection", "TensorInfo", "inspect"],
     "pruning": ["Decision", "Pruning", "prune"],
     "rolling_back": ["Rollback", "rollback"],
-    "rows": ["history"],
-    "standing": ["Status", "status"],
+    "run_history": ["history"],
+    "run_status": ["Status", "status"],
     "verification": ["Check", "Verification", "verify"],
 }
 

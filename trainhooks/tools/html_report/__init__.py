@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from trainhooks import storage
 from trainhooks.errors import UsageError
 from trainhooks.journal import history, launches
-from trainhooks.tools import standing
+from trainhooks.tools import run_status
 from trainhooks.tools.html_report.story import Found, stories_of
 from trainhooks.tools.reporting import OnProgress, counter
 from trainhooks.tools.run_folder import read_run_and_journal
@@ -74,7 +74,7 @@ def _runs_in(folders: Sequence[str]) -> list[Found]:
     found: dict[str, Found] = {}
     for folder in folders:
         own = Found(folder, *read_run_and_journal(folder))
-        runs = [own] if own.records or own.launches else [Found(*run) for run in standing.runs_in(folder)]
+        runs = [own] if own.records or own.launches else [Found(*run) for run in run_status.runs_in(folder)]
         if not runs:
             raise UsageError(f"There is no run in {folder}, or below it. Check the path.")
         found |= {run.folder: run for run in runs}
@@ -91,7 +91,7 @@ def _noting_warnings() -> Iterator[list[str]]:
         return True
 
     with contextlib.ExitStack() as stack:
-        for logger in (history.log, launches.log, standing.log):
+        for logger in (history.log, launches.log, run_status.log):
             logger.addFilter(note)
             stack.callback(logger.removeFilter, note)
         yield warnings

@@ -11,7 +11,7 @@ from trainhooks.folder.retention import BEST, PREEMPTION
 from trainhooks.journal.history import Place, launch_that_made, place_of
 from trainhooks.journal.launches import LaunchLog, events_in, read_lines
 from trainhooks.journal.lines import Beat, Launched, Saved
-from trainhooks.tools.standing import Status
+from trainhooks.tools.run_status import Status
 from trainhooks.wording import plural
 
 # The journal has a stop for a rollback as a preemption with this cause, since both exit in the same way.

@@ -16,7 +16,7 @@ from trainhooks.tools.html_report.curves import Curve, curves_of
 from trainhooks.tools.html_report.marks import Launch, Mark, launches_of, marks_of
 from trainhooks.tools.listing import Row, metric_keys, rows_of
 from trainhooks.tools.run_folder import read_run
-from trainhooks.tools.standing import Status, config_of, seconds_spent, status_of
+from trainhooks.tools.run_status import Status, config_of, seconds_spent, status_of
 from trainhooks.wording import flattened
 
 # Shared by all the curves of a page, for about 1 MB.
