@@ -189,3 +189,8 @@ def test_none_resumes_wrongly_in_silence_and_the_page_has_the_counts(tmp_path, c
     counts = Counter(found.values())
     row = [f"`{library.__name__}`", dtype, *(str(counts[result]) for result in OUTCOMES)]
     assert f"| {' | '.join(row)} |" in PAGE.read_text()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_optimizer_that_builds_schedulers_as_it_goes_hears_nothing(tmp_path, caplog, dtype):
+    assert outcome(pytorch_optimizer.SPAM, DTYPES[dtype], tmp_path, caplog) == (EXACT, "")

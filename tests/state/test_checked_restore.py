@@ -299,3 +299,21 @@ def test_gradients_that_overflowed_are_stored_only_until_the_scaler_has_seen_the
     (own,) = torch.load(tmp_path / "iter_0_trainer_state.pth", weights_only=True)["ranks"]
     assert len(own["gradients"]) == (0 if has_stepped else 4)
     assert "step" not in vars(scaler)
+
+
+def test_a_difference_that_cannot_be_put_right_is_an_error_if_the_audit_says_so(tmp_path):
+    class Forgetful(dict):
+        def state_dict(self):
+            return {"count": self["count"] + 1}
+
+        def load_state_dict(self, state):
+            self["count"] = state["count"]
+
+    class Counting(Job):
+        def prepare(self):
+            self.components["meter"] = Forgetful(count=0)
+
+    Counting().train(tmp_path, 4, audit="error")
+    with pytest.raises(th.UsageError, match=r"components\['meter'\]\['count'\] is 2, and was 1"):
+        Counting().train(tmp_path, audit="error")
+    assert Counting().train(tmp_path).run.progress.step == 9

@@ -6,6 +6,7 @@ None of it is the job's state: it describes this process, or is built again by t
 from __future__ import annotations
 
 import random
+import types
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,13 @@ def own_attributes(kind: type) -> frozenset[str] | None:
     ]
     tables = [_ATTRIBUTES[name] for name in bases if name in _ATTRIBUTES]
     return None if None in tables else frozenset().union(*filter(None, tables))
+
+
+def is_schedulers_patch(value: object) -> bool:
+    """Whether this is what a scheduler puts in the place of its optimizer's ``step``, to learn of the calls."""
+    # The mark alone would not do: functools.wraps copies it to a wrapper of the script's.
+    is_marked = type(value) is types.FunctionType and "_wrapped_by_lr_sched" in vars(value)
+    return is_marked and value.__globals__ is vars(torch.optim.lr_scheduler)  # type: ignore[attr-defined]
 
 
 def global_generators() -> tuple[Any, ...]:

@@ -65,6 +65,11 @@ class DataCursor:
         return bool(self._pending) or self._next < len(self._finished)
 
     @property
+    def resumes_next_pass(self) -> bool:
+        """Whether the pass that begins next was open at the save."""
+        return bool(self._pending) and self._next >= len(self._finished)
+
+    @property
     def passes_to_resume(self) -> int:
         """How many passes were open at the save, and have yet to be met again."""
         return len(self._pending)

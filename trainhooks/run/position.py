@@ -10,6 +10,7 @@ from trainhooks.data import random_state
 from trainhooks.data.cursor import DataCursor, PassName
 from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
+from trainhooks.run.early_code import EarlyCode
 from trainhooks.run.skipping import Skipper
 from trainhooks.state.audit.audit import Work
 from trainhooks.state.holding import hold
@@ -33,6 +34,7 @@ class LoopPosition:
         self.saved: Progress | None = None
         self.cursor, self.skipper = DataCursor(self._around_replay), Skipper()
         self.cursor.drops = self._drops
+        self.early = EarlyCode(live, self.cursor)
         self._epoch_random: dict[str, Any] | None = None
         self._resumed_random: dict[str, Any] | None = None
         self._epoch_generators: dict[str, Any] = {}
@@ -50,6 +52,7 @@ class LoopPosition:
     def close(self) -> None:
         """Let go of the loaders, and of the cursor's way back to this object."""
         self.cursor.close()
+        self.early.close()
         self.put_back = None
 
     def begin_epoch(self) -> None:
@@ -92,6 +95,7 @@ class LoopPosition:
     def enter_epochs(self, count: int | None) -> None:
         """Undo the work of code between the start of the block and the loop, which ran before the save too."""
         self.last_epoch = count
+        self.early.begin_epochs()
         if audit := self._live.run.audit:
             if self._resumed_random is not None:
                 audit.put_back()
@@ -109,6 +113,7 @@ class LoopPosition:
 
     @contextlib.contextmanager
     def within_pass(self) -> Iterator[None]:
+        self.early.begin_pass(in_epoch=self.in_epoch)
         if self._before_first_step and (audit := self._live.run.audit):
             # A resumed pass may have no batch left.
             audit.note_setup()
@@ -144,6 +149,7 @@ class LoopPosition:
         self.cursor.end_epoch()
         self.catch_up()
         self._note_work(Work.EPOCH)
+        self.early.close()
         self.epoch, self.batch = self.epoch + 1, 0
         self.in_epoch = self.batch_open = False
         self.at_epoch_end = self.unsaved = True
@@ -169,6 +175,7 @@ class LoopPosition:
                 "An open Run cannot load an older checkpoint, or any within run.batches(): its later saves would not "
                 "resume. Take the weights alone with load_all_state=False, or start a new folder with resume_from."
             )
+        self.early.close()
         self.epoch, self.step, self.batch = progress.epoch, progress.step, progress.batch if state else 0
         self._resumed_random, self._before_first_step = random_state.capture(), True
         if state is None:

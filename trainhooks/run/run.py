@@ -146,6 +146,8 @@ class Run:
                 background=self._background,
                 findings=self._findings,
             )
+            if self._open.context.resumed_from and self._position.step:
+                self._position.early.note_loaded()
             self._stack = stack.pop_all()
         self._directory, self._resumed_from = self._open.context.directory, self._open.context.resumed_from
         self._id = self._open.context.run_id
@@ -235,9 +237,11 @@ class Run:
         for stage in self._stages.after_step:
             stage(run.context)
         run.recorder.add(position.step, position.epoch, run.context.metrics)
-        if self._steps_to_watch:
+        if is_watched := self._steps_to_watch:
             self._watch_step(run)
         run.points.reach(Point.STEP_END)
+        if is_watched:
+            position.early.end_step()
 
     def epoch_end(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Call last in an epoch, after validation and the scheduler's step. It may save, and it may exit."""
@@ -322,6 +326,7 @@ class Run:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise UsageError(f"run.batches takes a DataLoader or another iterable, not a {type(loader).__name__}.")
         batches = self._batches(self._opened(), loader, lasting)
+        self._position.early.make_pass(lasting=lasting)
         self._passes.add(batches)
         self._has_batches = True
         return batches
@@ -346,6 +351,8 @@ class Run:
                     stage(context, batch)
                 yield batch
                 position.close_batch()
+                if position.early.between_steps is not None:
+                    position.early.fetch_again(in_epoch=position.in_epoch)
                 if run.pitfalls.noted is not None:
                     run.pitfalls.check_schedulers()
                 if position.finished_by is not None:

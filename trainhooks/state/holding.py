@@ -10,19 +10,18 @@ import torch
 from torch.nn import Module
 
 from trainhooks.formats import plain
+from trainhooks.state.glance import Glance
 from trainhooks.state.live import LiveState, stateful_objects
 from trainhooks.state.parts.objects import Spare
 from trainhooks.state.structure.tensors import as_stored, rebuild
 from trainhooks.tensors.equality import same_bits
-from trainhooks.tensors.identity import is_dense, local_part
-from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters
+from trainhooks.tensors.identity import is_dense
+from trainhooks.tensors.names import unwrapped_buffers
 from trainhooks.tensors.subclasses import host_copy
 from trainhooks.weights.mismatches import summarise
-from trainhooks.weights.receivers import reshard, survey
+from trainhooks.weights.receivers import survey
 
 log = logging.getLogger(__name__)
-
-_SAMPLED_VALUES = 64
 
 
 def hold(live: LiveState) -> Callable[[], None]:
@@ -32,7 +31,7 @@ def hold(live: LiveState) -> Callable[[], None]:
     settings = [plain.map_tensors({**group, "params": None}, torch.clone) for group in groups]
     put_back_found = live.run.audit.hold() if live.run.audit else lambda: None
     tensors = [{key: value for key, value in group.items() if isinstance(value, torch.Tensor)} for group in groups]
-    put_back_model = _hold_model(live.model)
+    put_back_model = _hold_model(live)
 
     def put_back() -> None:
         for spare in spares:
@@ -49,19 +48,19 @@ def hold(live: LiveState) -> Callable[[], None]:
     return put_back
 
 
-def _hold_model(model: Module) -> Callable[[], None]:
-    """The buffers, such as a pruning mask, are copied. The parameters are too large, and only a sample is watched."""
+def _hold_model(live: LiveState) -> Callable[[], None]:
+    """The buffers, such as a pruning mask, are copied. Parameters and moments are too large, and only watched."""
+    model = live.model
     saved = survey(model).tensors
     buffers = {name: value for name, value in unwrapped_buffers(model).items() if name in saved and _has_values(value)}
-    buffers, samples = plain.map_tensors(buffers, host_copy), _samples(model)
+    buffers, large = plain.map_tensors(buffers, host_copy), Glance(live, only_large=True)
 
     def put_back() -> None:
         _put_back_buffers(model, buffers)
-        now = _samples(model)
-        if changed := [name for name in samples if name in now and not same_bits(samples[name], now[name])]:
+        if changed := [name.removeprefix("model.") for name in large.changed()]:
             log.warning(
                 "The top of the resumed epoch ran again and changed the restored %s, so the run now differs from an "
-                "unbroken one. Change weights there only if run.progress.batch == 0.",
+                "unbroken one. Do that there only if run.progress.batch == 0.",
                 summarise(changed),
             )
 
@@ -76,16 +75,6 @@ def _put_back_buffers(model: Module, values: dict[str, torch.Tensor]) -> None:
         elif not same_bits(now[name], value):
             now[name].detach().copy_(value)
     rebuild(model, {name: values[name] for name in reshaped}, reshaped, contextlib.ExitStack())
-
-
-def _samples(model: Module) -> dict[str, torch.Tensor]:
-    reshard(model)
-    samples = {}
-    for name, parameter in unwrapped_parameters(model).items():
-        if _has_values(values := local_part(parameter)) and values.numel():
-            # An odd step does not stay in one column of a matrix.
-            samples[name] = values.detach().reshape(-1)[:: values.numel() // _SAMPLED_VALUES | 1].clone()
-    return samples
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

@@ -72,10 +72,10 @@ class ObjectLoader:
             step()
 
     def check(self) -> list[str]:
-        caveats = outcome.check(self.live, self._loaded, self._kept, self.own)
-        if self.recast:
-            caveats.append(f"stored in another dtype, and cast: {summarise(self.recast)}")
-        return caveats
+        return outcome.check(self.live, self._loaded, self._kept, self.own)
+
+    def casts(self) -> list[str]:
+        return [f"stored in another dtype, and cast: {summarise(self.recast)}"] if self.recast else []
 
     @contextlib.contextmanager
     def blaming(self, name: str) -> Iterator[None]:

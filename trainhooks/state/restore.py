@@ -92,7 +92,8 @@ class Restore:
             self.undo.pop_all()
         ranks.together(loader.finish)
         if not foreign:
-            self._caveats += ranks.together(lambda: [*model.check(live, plan, weights), *loader.check()])
+            self._note_unrepaired(ranks.together(lambda: [*model.check(live, plan, weights), *loader.check()]))
+            self._caveats += loader.casts()
         self._restored += restore_found()
         if steering is not None:
             self._caveats += ranks.together(steering.finish)
@@ -110,6 +111,12 @@ class Restore:
         changes = config_changes(stored.config, live.config) if stored.config and live.config is not None else []
         restored = (model.describe(plan, stored.skipped), *self._restored)
         return LoadReport(self.path, restored, tuple(caveats), tuple(changes))
+
+    def _note_unrepaired(self, problems: list[str]) -> None:
+        self._caveats += problems
+        if (audit := self.live.run.audit) and audit.findings.mode == "error":
+            for problem in problems:
+                audit.findings.add(problem, f"A resume from {self.path} would not be exact: {problem}.")
 
     def _objects(self, loader: ObjectLoader, stored: StoredState, own: RankState) -> None:
         live, resharded = self.live, _is_resharded(stored, self.ranks)

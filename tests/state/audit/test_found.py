@@ -15,6 +15,7 @@ from torchmetrics import MaxMetric, MeanMetric, MetricCollection
 from torchmetrics.classification import BinaryAUROC, BinaryPrecision, BinaryRecall
 
 import trainhooks as th
+from tests.state import jobs
 from tests.state.audit.loops import Loop, assert_exact, in_pieces
 from tests.training import assert_same
 
@@ -370,3 +371,21 @@ def test_a_loop_without_epochs_keeps_a_layer_that_it_unfroze(tmp_path):
 
     launch("stopped", 2)
     assert_same(launch("stopped", 4), launch("unbroken", 4))
+
+
+@pytest.mark.parametrize("begins_as_none", [False, True])
+def test_a_saved_tensor_that_the_job_hands_to_a_layer_is_shared_again(tmp_path, caplog, begins_as_none):
+    class Masked(jobs.Job):
+        def prepare(self):
+            self.components["masks"] = self.masks = jobs.Box(mask=torch.ones(4))
+            vars(self.model).update({"mask": None} if begins_as_none else {})
+
+        def loss(self, x):
+            shared = getattr(self.model, "mask", None)
+            return super().loss(x if shared is None else x * shared)
+
+        def step(self, x):
+            super().step(x)
+            self.model.mask = self.masks.mask = self.masks.mask * torch.rand(4)
+
+    jobs.assert_exact(Masked, tmp_path, caplog)

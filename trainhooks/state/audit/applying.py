@@ -102,6 +102,11 @@ class Applier:
                 return self._value(inner, current, path)
             case ("tensor", torch.Tensor() as stored, in_place, on_device, requires_grad):
                 return self._tensor(there, stored, in_place, on_device, requires_grad)
+            case ("reference", home) if kind is Kind.TENSOR and self._is_vacant(home):
+                # A state dict has brought the tensor back here, and the place that shared it has yet to get it.
+                self._made[home] = there
+                self.apply(home, form, is_new=True)
+                return there
             case ("reference", home):
                 return self._object_at(home)
             case ("generator", name, state, on_device):
@@ -157,6 +162,10 @@ class Applier:
     def _key(self, step: Step) -> Any:
         how, key = step
         return key if how == "item" else id(self._object_at(key)) if how == "id" else self._object_at(key)
+
+    def _is_vacant(self, path: Path) -> bool:
+        node = find(self._survey.root, path)
+        return path not in self._made and (path not in self._survey.objects if node is None else node.value is None)
 
     def _object_at(self, path: Path) -> Any:
         if path in self._made:

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.state.audit import record as records
-from trainhooks.state.audit import tails
+from trainhooks.state.audit import schedules, tails
 from trainhooks.state.audit.applying import Applier
 from trainhooks.state.audit.attached import GENERATORS
 from trainhooks.state.audit.changes import Change, changes, outline
@@ -47,6 +47,7 @@ class Audit:
         self._live, self.findings, self._selector = live, findings, Selector()
         # The objects as the block was entered, which is how the next launch will find them.
         self._start: Node | None = None
+        self._first_rates: dict[str, list[float]] = {}
         self._known: set[Path] = set()
         # Where the code ahead of the first step has put objects, and where the load has.
         self._set_up: list[Path] = []
@@ -60,13 +61,16 @@ class Audit:
         self._unplaced: set[Path] = set()
         self._notable: set[Path] = set()
         self._last_stored: dict[Path, Node] = {}
+        # The objects as a resumed step began, and the flags and numbers that it has set ahead of its batch.
+        self._step_start: Node | None = None
+        self._set_by_step: list[tuple[Path, Form, bool]] = []
 
     def look(self, weights: Mapping[str, Any], shared: StoredState, own: RankState) -> dict[str, Any]:
         """What is to be stored beside these state dicts. The first look only notes how everything begins."""
         coverage = Coverage(_states(weights, shared, own))
         survey = self._survey(coverage, with_optimizers=not shared.optimizer_left_out)
         if self._start is None:
-            self._start = outline(survey.root)
+            self._start, self._first_rates = outline(survey.root), schedules.scheduled_rates(self._live)
         found = list(changes(self._start, survey.root, self._known))
         if self._has_stepped and self._resumed is not None:
             self._check_resumed(self._resumed, survey, found)
@@ -146,6 +150,33 @@ class Audit:
         """Undo what code that ran before the save has done again."""
         if self._may_put_back and self._resumed is not None:
             self._unplaced &= self._apply(self._resumed.stored)
+            self._apply(self._set_by_step)
+
+    def mark_scalars(self) -> None:
+        """A step may begin here. The stored flags and numbers are put back, so that what it sets will show."""
+        if self._may_put_back and self._resumed is not None:
+            stored = self._resumed.stored
+            self._apply([entry for entry in stored if entry[1][0] == "value" and type(entry[1][1]) in SCALARS])
+            self._apply(self._set_by_step)
+            self._step_start = outline(self._survey().root)
+
+    def keep_scalars(self) -> list[str]:
+        """The flags and numbers set since that mark, or since the load, are not put back. Returns their names."""
+        if not self._may_put_back or self._resumed is None or self._step_start is None:
+            return []
+        found, stored = self._scalars_set_since(self._step_start), {path for path, _, _ in self._resumed.stored}
+        self._set_by_step += [(change.path, ("value", change.now.value), False) for change in found if change.now]
+        self._step_start = outline(self._survey().root)
+        return [describe(change.path) for change in found if change.path in stored]
+
+    def watch_scalars(self) -> Callable[[], list[str]]:
+        """Return a function that names the flags and numbers set from now on."""
+        before = outline(self._survey().root)
+        return lambda: [describe(change.path) for change in self._scalars_set_since(before)]
+
+    def _scalars_set_since(self, before: Node) -> list[Change]:
+        found = changes(before, self._survey().root)
+        return [item for item in found if item.before and item.now and type(item.now.value) in SCALARS]
 
     def rewind_generators(self) -> None:
         if self._may_put_back:
@@ -176,8 +207,9 @@ class Audit:
         self._resumed, self._may_put_back, self._within_epoch = record, True, within_epoch
         self._has_stepped, self._epoch_generators = False, record.epoch_generators
         self._unplaced = self._apply(record.stored)
+        self._step_start, self._set_by_step = outline(root := self._survey().root), []
         if self._start is not None:
-            self._loaded = {change.path for change in changes(self._start, self._survey().root)}
+            self._loaded = {change.path for change in changes(self._start, root)}
         paths = [path for path, _, _ in record.stored]
         self._known.update(paths)
         self._selector.note_earlier(paths)
@@ -229,6 +261,9 @@ class Audit:
                 f"{describe(path)} has changed since the run began and is in no state dict, and a {kind} cannot be "
                 f"stored, so a resume may differ. {_REMEDY}",
             )
+        for name in schedules.left_out(self._live, self._first_rates, survey.objects.values()):
+            message = f"{name} has a scheduler that was not given to Run, so a resume would begin its schedule again."
+            self.findings.add(f"scheduler of {name}", f"{message} Pass it as lr_scheduler.")
         if survey.unfinished is not None:
             message = f"The audit stopped at {describe(survey.unfinished[:6])}, which is too large or deep to walk."
             self.findings.add("unfinished", f"{message} List the attribute that leads there in `{IGNORE}`.")

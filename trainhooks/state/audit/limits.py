@@ -98,6 +98,8 @@ def attributes(value: object) -> dict[str, Any]:
         for name, item in table.items()
         if name not in skipped and type(name) is str and not name.startswith(bookkeeping.PREFIXES)
     }
+    if "step" in found and bookkeeping.is_schedulers_patch(found["step"]):
+        del found["step"]
     for name, member in reading.slots.items():
         try:
             found |= {} if name in skipped else {name: member.__get__(value)}

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from tests.state.jobs import Job, assert_exact, warnings_in
+
+
+class Scheduled(Job):
+    def __init__(self, given):
+        super().__init__()
+        self.own = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (step + 1))
+        self.components |= {"schedule": self.own} if given == "component" else {}
+        self.model.schedule = self.own if given == "attribute" else None
+
+    def at_bottom(self):
+        self.own.step()
+
+
+def test_a_scheduler_that_the_run_was_not_given_is_told_of_in_the_first_launch(tmp_path, caplog):
+    Scheduled(None).train(tmp_path)
+    (said,) = warnings_in(caplog)
+    assert "optimizer has a scheduler that was not given to Run" in said
+
+
+@pytest.mark.parametrize("given", ["component", "attribute"])
+def test_a_scheduler_that_is_saved_in_another_way_hears_nothing(tmp_path, caplog, given):
+    assert_exact(lambda: Scheduled(given), tmp_path, caplog)
