@@ -1,5 +1,5 @@
 rollback:
   _target_: trainhooks.RollbackHook
-  metric_key: train/loss
+  metric_key: loss
   spike: null
   max_rollbacks: 3

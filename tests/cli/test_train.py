@@ -45,6 +45,13 @@ def test_preempted_job_ends_like_an_unbroken_one(train, choices):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+def test_rollback_hook_skips_the_bad_batch_of_each_epoch(train):
+    choices = ["hooks=[default,rollback]", "data._target_=mine.data_with_a_nan"]
+    assert [train(*choices)[0] for _ in range(3)] == [75, 75, 0]
+    losses = torch.tensor([row["loss"] for row in th.tools.history("runs/default") if "loss" in row])
+    assert len(losses) == 18 and losses.isfinite().all()
+
+
 @pytest.mark.parametrize("processor", ["default", "safetensors", "sharded"])
 def test_skip_frozen_is_a_key_of_each_processor(train, processor):
     assert train("model._target_=mine.PartlyFrozen", f"processor={processor}", "processor.skip_frozen=true")[0] == 0

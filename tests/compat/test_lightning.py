@@ -24,6 +24,7 @@ PRIVATE = [
     (TRAINER._signal_connector, "_original_handlers"),
     (TRAINER.fit_loop, "_combined_loader _data_fetcher _last_train_dl_reload_epoch _load_combined_loader_states"),
     (TRAINER.fit_loop.epoch_loop, "_batches_that_stepped _num_ready_batches_reached _results _should_accumulate"),
+    (TRAINER.fit_loop.epoch_loop, "_should_check_val_fx"),
     (TRAINER.fit_loop.epoch_loop.val_loop, "_combined_loader"),
     (CombinedLoader([]), "_flattened _spec"),
     (SumMetric(), "_computed _update_count"),

@@ -51,6 +51,12 @@ def data():
     return points(40), points(9)
 
 
+def data_with_a_nan():
+    training, validation = data()
+    training.tensors[0][7] = float("nan")
+    return training, validation
+
+
 class Endless(IterableDataset):
     def __iter__(self):
         while True:

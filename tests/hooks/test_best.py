@@ -118,3 +118,12 @@ def test_launch_without_the_hook_keeps_the_best(tmp_path):
     Job(tmp_path).train(3, [th.CheckpointHook(keep_last=1)], [9, 1, 2, 3])
     Job(tmp_path).train(4, hooks(), [9, 1, 2, 3])
     assert names(tmp_path) == ["epoch_1", "epoch_4"]
+
+
+def test_a_steps_metric_is_not_taken_for_a_typo_of_its_validation(tmp_path):
+    with th.Run(
+        tmp_path, model=torch.nn.Linear(1, 1), hooks=[th.BestCheckpointHook("val/decode.loss_ce", "min")]
+    ) as run:
+        run.step_end({"decode.loss_ce": 2})
+        run.epoch_end({"val/decode.loss_ce": 1})
+    assert th.list_checkpoints(tmp_path)[-1].metrics == {"val/decode.loss_ce": 1}

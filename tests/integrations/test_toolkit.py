@@ -43,6 +43,11 @@ def test_scalars_are_the_entries_of_one_number():
     assert scalars(metrics, "val/") == {"val/a": 1.0, "val/b": 2.0, "val/c": 3.0}
 
 
+def test_scalars_do_not_read_a_tensor_on_a_device():
+    [kept] = scalars({"loss": torch.ones((), device="meta", requires_grad=True)}, "").values()
+    assert kept.is_meta and not kept.requires_grad
+
+
 class Noting(Net):
     notes = ()
 

@@ -104,7 +104,7 @@ def test_what_cannot_be_resumed_is_refused_by_name(tmp_path, settings, message):
 def test_wrong_calls_are_refused_before_anything_is_written(tmp_path):
     trainer = trainer_for(tmp_path, **BEST)
     for arguments, message in [
-        ({"components": {"trainer": torch.Generator()}}, "holds the Trainer's own state"),
+        ({"components": {"trainer": torch.Generator()}}, "kept for the trainer's own state"),
         ({"hooks": [th.BestCheckpointHook("eval_loss", rule="min")]}, "restore_best=True"),
         ({"hooks": [TrainerCallback()]}, "instance of trainhooks.Hook"),
     ]:

@@ -79,6 +79,9 @@ class BestCheckpointHook(Hook):
             return False
         if epoch_end:
             return other != "loss" or not key.lower().startswith(("val", "eval", "test"))
+        if key.endswith(f"/{other}"):
+            # The training's "decode.loss_ce" looks much like "val/decode.loss_ce".
+            return False
         same_group = "/" in key and other.partition("/")[0] == key.partition("/")[0]
         return same_group or difflib.SequenceMatcher(None, key, other).ratio() >= 0.85
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from trainhooks import Run, UsageError
+from trainhooks import Hook, Run, UsageError
 
 __all__ = ["Attributes", "RunFactory", "scalars"]
 
@@ -32,6 +32,12 @@ class RunFactory:
         for given in (*(arguments.get("components") or ()), *(arguments.get("per_rank_components") or ())):
             if given.partition("/")[0] == name:
                 raise UsageError(f"The component name {given!r} is kept for the trainer's own state. Choose another.")
+
+    @property
+    def hooks(self) -> list[Hook]:
+        """Those that the user gave."""
+        hooks = self._arguments.get("hooks") or ()
+        return list(hooks.values() if isinstance(hooks, Mapping) else hooks)
 
     def build(self, shared: Mapping[str, Any], per_rank: Mapping[str, Any] | None = None, **arguments: Any) -> Run:
         """A new ``Run``, with these as further components ``NAME/KEY``. ``arguments`` add to the first, or win."""
@@ -74,10 +80,19 @@ def _is_data(value: object) -> bool:
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor)
 
 
-def scalars(values: Mapping[str, Any], prefix: str) -> dict[str, float]:
-    """The entries that are one number, with ``prefix`` before each name. A trainer's metrics may be tables too."""
+def scalars(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries that are one number, with ``prefix`` before each name. A trainer's metrics may be tables too.
+
+    They become floats, but for a tensor on a device, which is copied there so that nothing waits for it.
+    """
     return {
-        f"{prefix}{name}": float(value)
+        f"{prefix}{name}": _without_waiting(value)
         for name, value in values.items()
         if isinstance(value, Real) or (isinstance(value, torch.Tensor | np.ndarray) and not value.ndim)
     }
+
+
+def _without_waiting(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return float(value)
+    return float(value.detach()) if value.is_cpu else value.detach().clone()

@@ -127,6 +127,11 @@ class Run:
         return self._position.in_epoch
 
     @property
+    def batches_to_skip(self) -> int:
+        """How many of the batches to come rollbacks leave out. It falls as they are dropped, within a fetch."""
+        return self._position.skipper.to_come(self._position.step)
+
+    @property
     def should_stop(self) -> bool:
         """Whether a hook has ended the training. ``epochs`` and ``batches`` heed this; a loop of bare steps must."""
         return self._position.finished_by is not None

@@ -53,6 +53,9 @@ class Skipper:
             self._idle = [name for name in dict.fromkeys([*self._idle, *handed]) if name not in self._training]
         self._last_step, self._handed, self._dropped = handed, {}, {}
 
+    def to_come(self, step: int) -> int:
+        return sum(skip.count for skip in self.skips if skip.step >= step) - sum(self._dropped.values())
+
     def skips_for_last_step(self, step: int) -> list[Skip]:
         fed = {name: self._last_step[name] for name in self._training if name in self._last_step}
         return [

@@ -76,6 +76,8 @@ def rollback(directory: str | os.PathLike[str], to: str | os.PathLike[str], *, s
         earlier = decisions.skips_in_force(decisions.read(folder), run)
         # Those that lie ahead were counted along a way that the run may not take again, unless nothing changes.
         skips = [skip for skip in earlier if (skip.step, skip.epoch) < place or (target is records[-1] and not count)]
+        # This one takes the place of an earlier request for the same checkpoint, even if a launch has taken that up.
+        skips = [skip for skip in skips if skip.loader is not None or (skip.step, skip.epoch) != place]
         cause = "asked for by hand" + (f", skipping {count:,} batch{'es' * (count > 1)}" if count else "")
         new = [Skip(*place, count)] if count else []
         decision = Decision(run, launch, target.name, decisions.order_of(target), cause, (*skips, *new), earlier)

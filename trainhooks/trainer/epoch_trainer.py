@@ -183,13 +183,13 @@ class EpochTrainer:
                 parameter.grad = self.accelerator.reduce(own, "mean") * factor
 
     def _step(self, losses: list[Tensor]) -> None:
+        metrics: dict[str, Any] = {"loss": torch.stack(losses).mean()}
         if self._max_grad_norm is not None:
-            self.accelerator.clip_grad_norm_(self._parallel.parameters(), self._max_grad_norm)
+            metrics["grad_norm"] = self.accelerator.clip_grad_norm_(self._parallel.parameters(), self._max_grad_norm)
         self._optimizer.step()
         self._optimizer.zero_grad()
         if not self._optimizer.step_was_skipped:
             self._schedule.after_step()
-        metrics: dict[str, Any] = {"loss": torch.stack(losses).mean()}
         losses.clear()
         step, steps = self.run.progress.step + 1, self._length.steps
         is_due = self._validate_every_steps is not None and step % self._validate_every_steps == 0
@@ -201,7 +201,8 @@ class EpochTrainer:
         self.run.step_end(metrics)
 
     def _report(self, title: str, means: Means, *, validates: bool) -> dict[str, float | None]:
-        trained = means.take()
+        # A rollback may have skipped the whole epoch.
+        trained: Mapping[str, float | None] = means.take() or dict.fromkeys(["loss", *self._metrics])
         metrics: dict[str, float | None] = {f"train/{name}": value for name, value in trained.items()}
         if self._val_loader is not None:
             validated = self._validate(self._val_loader) if validates else dict.fromkeys(trained)

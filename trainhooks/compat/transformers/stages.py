@@ -14,6 +14,8 @@ from trainhooks.errors import UsageError
 
 # It takes the epoch's number, its loader, and how many of its batches were finished before a resume.
 TrainEpoch = Callable[[int, Iterable[Any], int], None]
+# The log's loss is a mean over its steps, without those that were not finite.
+_LOGGED = {"loss": "train/loss", "learning_rate": "learning_rate"}
 
 
 class Driver(Protocol):
@@ -109,7 +111,7 @@ class _Stages:
             sums.grad_norm, sums.learning_rate = grad_norm, learning_rate
         self._wants_save, self._evaluated, known = False, {}, len(history)
         original(loss, sums.grad_norm, *rest, learning_rate=sums.learning_rate)
-        logged = {key: entry[key] for entry in history[known:] for key in ("loss", "learning_rate") if key in entry}
+        logged = {name: entry[key] for entry in history[known:] for key, name in _LOGGED.items() if key in entry}
         self._driver.after_stage({**logged, **self._evaluated}, wants_save=self._wants_save)
 
     def evaluate(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -13,7 +13,7 @@ from ignite.handlers import EMAHandler, ParamScheduler, StateParamScheduler
 from ignite.metrics import Metric
 from torch.nn import Module
 
-from trainhooks import CheckpointProcessor, Hook, Run, UsageError
+from trainhooks import CheckpointProcessor, Hook, RollbackHook, Run, UsageError
 from trainhooks.compat.ignite_engine import handlers_of
 from trainhooks.compat.patches import replaced
 from trainhooks.integrations.ignite.training import Training
@@ -38,8 +38,9 @@ def attach(
 ) -> None:
     """Give ``engine.run`` the saves, retention, automatic resume and preemption of a ``Run``, with its arguments.
 
-    Handlers that hold state, on the engine or the ``evaluator``, are saved without being named. Hooks get the
-    engine's metrics as ``train/NAME``, and the evaluator's as ``val/NAME`` whenever it has run.
+    Handlers that hold state, on the engine or the ``evaluator``, are saved without being named. Hooks get each
+    iteration's output, which is ``loss`` if it is one number, the engine's metrics as ``train/NAME``, and the
+    evaluator's as ``val/NAME`` whenever it has run.
     """
     _check(engine, evaluator)
     objects = {"optimizer": optimizer, "lr_scheduler": lr_scheduler}
@@ -68,8 +69,11 @@ def attach(
 
     @functools.wraps(plain_run)
     def run(*args: Any, **kwargs: Any) -> Any:
+        training = Training(
+            engine, evaluator, new_run, rolls_back=any(isinstance(hook, RollbackHook) for hook in runs.hooks)
+        )
         with replaced(engine, "set_data", _refuse_set_data), replaced(engine, "interrupt", _refuse_interrupt):
-            return Training(engine, evaluator, new_run).around(lambda: plain_run(*args, **kwargs))
+            return training.around(lambda: plain_run(*args, **kwargs))
 
     engine.run = run
 

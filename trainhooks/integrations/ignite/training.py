@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # The first three are settings of this launch, the next two are in Place, and the others start afresh.
 _NOT_STORED = ("max_epochs", "max_iters", "epoch_length", "epoch", "iteration", "dataloader", "batch", "times")
+_END = object()
 
 
 @dataclass
@@ -27,19 +28,25 @@ class Place:
 
     iteration: int = 0
     epoch_length: int | None = None
-    # The batches that the open pass has given, or None between passes.
+    # The batches that the open pass has given or a rollback has left out of it, or None between passes.
     fetched: int | None = None
+    # The batches that were left out in this epoch. The run counts them, and Ignite does not.
+    skipped: int = 0
     # Ignite cannot enter an epoch that has no iteration left. So the last step ends after the epoch's handlers.
     epoch_is_over: bool = False
     terminated: bool = False
-    unreported: dict[str, float] = field(default_factory=dict)
+    unreported: dict[str, Any] = field(default_factory=dict)
 
 
 class Training:
     """``new_run`` takes the components for the place and for ``engine.state``."""
 
-    def __init__(self, engine: Engine, evaluator: Engine | None, new_run: Callable[..., Run]) -> None:
+    def __init__(
+        self, engine: Engine, evaluator: Engine | None, new_run: Callable[..., Run], *, rolls_back: bool
+    ) -> None:
         self._engine, self._evaluator, self._new_run = engine, evaluator, new_run
+        self._rolls_back = rolls_back
+        self._output: dict[str, Any] = {}
         self._place, self._open = Place(), contextlib.ExitStack()
         self._run: Run
         self._pass: Generator[Any, None, None] | None = None
@@ -72,8 +79,12 @@ class Training:
             # These handlers reset metrics and the like, so the stored state is loaded after them.
             self._enter()
         elif event == Events.ITERATION_COMPLETED:
-            is_last = self._run.progress.batch + 1 == self._engine.state.epoch_length
-            self._step_is_open = True
+            is_last = self._done_in_epoch() + 1 == self._engine.state.epoch_length
+            output = self._engine.state.output
+            self._step_is_open, self._output = (
+                True,
+                scalars(output if isinstance(output, Mapping) else {"loss": output}, ""),
+            )
             self._place.epoch_is_over = is_last or bool(self._engine.should_terminate_single_epoch)
             if not self._place.epoch_is_over:
                 self._end_step()
@@ -96,6 +107,11 @@ class Training:
                 f"{state.epoch_length}, so Ignite would miss their ends. Pass epoch_length={place.epoch_length}."
             )
         state.iteration, state.epoch_length = place.iteration, state.epoch_length or place.epoch_length
+        if state.epoch_length is None and (self._rolls_back or run.batches_to_skip):
+            raise UsageError(
+                "A rollback cannot skip batches here: Ignite takes the length of every epoch from its first pass over "
+                "this data, which a skip would shorten. Pass epoch_length to engine.run."
+            )
         # What ended the run in resume_from does not end this one.
         place.terminated &= run.resumed_own
         if run.in_epoch and place.epoch_is_over and not place.terminated:
@@ -116,7 +132,10 @@ class Training:
     def _rejoin(self) -> None:
         self._is_resuming = False
         batches = iter(()) if self._place.fetched is None else self._open_pass(self._place.fetched)
-        carry_on(self._engine, batches, self._run.progress.batch)
+        carry_on(self._engine, batches, self._done_in_epoch())
+
+    def _done_in_epoch(self) -> int:
+        return self._run.progress.batch - self._place.skipped
 
     def _begin_pass(self) -> Iterator[Any]:
         if self._pass is not None:
@@ -134,16 +153,27 @@ class Training:
         place.fetched = fetched
 
         def counted() -> Iterator[Any]:
-            for place.fetched, batch in enumerate(batches, fetched + 1):
+            count = fetched
+            while True:
+                before = self._run.batches_to_skip
+                batch = next(batches, _END)
+                dropped = before - self._run.batches_to_skip
+                place.skipped += dropped
+                if batch is _END:
+                    break
+                place.fetched = count = count + dropped + 1
                 yield batch
             place.fetched = None
+            if dropped and not count:
+                # Ignite would take a pass that is skipped whole for the end of the data.
+                yield from self._open_pass(0)
 
         return counted()
 
     def _end_step(self) -> None:
         self._step_is_open = False
         self._note_place()
-        self._run.step_end({} if self._place.epoch_is_over else self._take_metrics())
+        self._run.step_end(self._output | ({} if self._place.epoch_is_over else self._take_metrics()))
         if self._run.should_stop:
             self._engine.terminate()
 
@@ -163,7 +193,7 @@ class Training:
             self._engine.terminate()
 
     def _report_epoch(self) -> None:
-        self._place.epoch_is_over = False
+        self._place.epoch_is_over, self._place.skipped = False, 0
         self._run.epoch_end(self._take_metrics())
 
     def _finish(self) -> None:
@@ -188,7 +218,7 @@ class Training:
                 "Give it persistent_workers=False and no generator."
             )
 
-    def _take_metrics(self) -> dict[str, float]:
+    def _take_metrics(self) -> dict[str, Any]:
         metrics, self._place.unreported = self._place.unreported, {}
         return metrics
 

@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-from trainhooks import BestCheckpointHook, CheckpointHook, CheckpointProcessor, Hook, PreemptionHook, Run, UsageError
+from trainhooks import (
+    BestCheckpointHook,
+    CheckpointHook,
+    CheckpointProcessor,
+    Hook,
+    PreemptionHook,
+    RollbackHook,
+    Run,
+    UsageError,
+)
 from trainhooks.compat.lightning.feed import hold_back_loaders
 from trainhooks.compat.lightning.packages import callback_classes, module_for
 from trainhooks.compat.lightning.trainer import (
@@ -105,7 +114,7 @@ class TrainhooksCallback(Callback):
 
     def _fit(self, trainer: Trainer) -> None:
         ranked = [hook.metric_key for hook in self._hooks if isinstance(hook, BestCheckpointHook)]
-        fit = Fit(trainer, ranked)
+        fit = Fit(trainer, ranked, rolls_back=any(isinstance(hook, RollbackHook) for hook in self._hooks))
         run = self._new_run(
             model=trainer.lightning_module,
             optimizer=_named(trainer.optimizers),

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +19,10 @@ from trainhooks import Progress, Run
 from trainhooks.compat.lightning.feed import Feed, lengths_only
 from trainhooks.compat.lightning.metrics import LoggedMetrics
 from trainhooks.compat.lightning.packages import module_for
+from trainhooks.compat.lightning.skips import Skips
 from trainhooks.compat.lightning.state import TrainerState
 from trainhooks.compat.patches import replaced
+from trainhooks.integrations.lightning.step import StepMetrics
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -31,9 +33,13 @@ log = logging.getLogger(__name__)
 class Fit:
     """One call of ``trainer.fit``. ``state``, ``metrics`` and ``feed`` are components of the run that it is given."""
 
-    def __init__(self, trainer: Trainer, ranked: Sequence[str]) -> None:
+    _skips: Skips
+
+    def __init__(self, trainer: Trainer, ranked: Sequence[str], *, rolls_back: bool) -> None:
         self.state, self.metrics, self.feed = TrainerState(trainer), LoggedMetrics(trainer, ranked), Feed(trainer)
-        self._trainer = trainer
+        self._trainer, self._rolls_back = trainer, rolls_back
+        # A ranked "loss" is one that the module logs, maybe in its validation.
+        self._step = StepMetrics(reports_loss="loss" not in ranked)
         self._loop: Any = trainer.fit_loop
         self._epoch_loop = self._loop.epoch_loop
         self._seeds = module_for(trainer, "fabric.utilities.seed")
@@ -60,10 +66,14 @@ class Fit:
             has_work = self.state.in_epoch or not (run.should_stop or loop.skip)
             if not has_work and not self.state.stored:
                 return
+            self._skips = Skips(trainer, lambda: run.batches_to_skip)
+            stack.enter_context(self._skips.heeded())
             for holder, name, wrapper in (
                 (self._epoch_loop, "on_run_start", partial(self._start_batches, run)),
                 (self._epoch_loop, "on_advance_end", partial(self._end_batch, run)),
                 (self._epoch_loop.val_loop, "run", self._validate),
+                (self._epoch_loop.automatic_optimization, "run", self._train_batch),
+                (self._epoch_loop.manual_optimization, "run", self._train_batch),
             ):
                 stack.enter_context(replaced(holder, name, partial(wrapper, getattr(holder, name))))
             stack.enter_context(torch.autograd.set_detect_anomaly(trainer._detect_anomaly))
@@ -117,31 +127,46 @@ class Fit:
             if not self._checked_names and (self._has_validated or not self._trainer.enable_validation):
                 self._checked_names = True
                 self.metrics.check_ranked()
-            run.epoch_end(self.metrics.take_new())
+            # A hook may have ended the epoch within a step.
+            run.epoch_end(self._step.take() | self.metrics.take_new())
             if loop.done or run.should_stop:
                 return
 
     def _start_batches(self, run: Run, original: Callable[[Any], None], fetcher: Any) -> None:
         with lengths_only(self._loop._combined_loader):
             original(fetcher)
+        if self._rolls_back or run.batches_to_skip:
+            self._skips.check_possible()
+
+        def start_pass(loader: Any) -> Iterator[Any]:
+            return self._skips.counted(run.batches(loader))
+
         if not self.state.in_epoch:
             self.state.in_epoch = True
-            self.feed.begin_epoch(run.batches)
+            self.feed.begin_epoch(start_pass)
             return
         # Lightning has just reset its counters and sums for a new epoch, but this epoch carries on from a checkpoint.
         with self._isolate_rng():
             self.state.restore()
             self.metrics.restore_epoch()
         self._trainer.should_stop |= run.should_stop
-        self.feed.resume_epoch(run.batches, run.resumed_from)
+        self.feed.resume_epoch(start_pass, run.resumed_from)
         if self._epoch_loop.done:
             self._seeds._set_rng_states(self._saved_random)
 
+    def _train_batch(self, original: Callable[..., Any], *arguments: Any) -> Any:
+        outputs = original(*arguments)
+        # Lightning has divided the loss by this.
+        self._step.add_loss((outputs or {}).get("loss"), self._trainer.accumulate_grad_batches)
+        return outputs
+
     def _end_batch(self, run: Run, original: Callable[[Any], None], fetcher: Any) -> None:
+        self._step.add_logged(self.metrics.take_new())
         if self._epoch_loop._should_accumulate():
             original(fetcher)
+            self._step.add_validated(self.metrics.take_new())
             return
-        metrics = self.metrics.take_new()
+        metrics = self._step.take()
         original(fetcher)
         if self._epoch_loop._num_ready_batches_reached():
             self.feed.end_pass()

@@ -19,7 +19,7 @@ import trainhooks
 from trainhooks import BestCheckpointHook, CheckpointHook, CheckpointProcessor, Hook, PreemptionHook, Run, UsageError
 from trainhooks.compat.mmengine_runner import WRAPPER_STATE, built_train_loop, has_chosen_seed, resumes_by_itself
 from trainhooks.integrations.mmengine.training import Training
-from trainhooks.integrations.toolkit import Attributes, RunFactory
+from trainhooks.integrations.toolkit import Attributes, RunFactory, scalars
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +49,20 @@ class TrainhooksHook(their_hooks.Hook):  # type: ignore[misc]
         objects = {"components": components, "per_rank_components": per_rank_components}
         options = {"processor": _built(processor), "config": config, "background": background, "audit": audit}
         self._runs = RunFactory("mmengine", directory or ".", hooks=self._hooks, **objects, **options)
+        self._outputs: dict[str, Any] = {}
 
     def before_run(self, runner: Runner) -> None:
         """Have the training loop run inside a ``Run``."""
         if (loop := built_train_loop(runner)) is not None:
             loop.run = functools.partial(self._train, runner)
+
+    def after_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None) -> None:
+        """Keep the losses for the step's end."""
+        self._outputs = scalars(outputs, "") if isinstance(outputs, Mapping) else {}
+
+    def _take_outputs(self) -> dict[str, Any]:
+        outputs, self._outputs = self._outputs, {}
+        return outputs
 
     def _train(self, runner: Runner) -> Module:
         directory = self._directory or os.path.join(runner.work_dir, "checkpoints")
@@ -81,7 +90,7 @@ class TrainhooksHook(their_hooks.Hook):  # type: ignore[misc]
                 hooks=hooks,
             )
 
-        Training(runner).train(new_run)
+        Training(runner, self._take_outputs).train(new_run)
         model: Module = runner.model
         return model
 

@@ -35,7 +35,10 @@ class Place:
 
 
 class Training:
-    def __init__(self, runner: Runner) -> None:
+    """``take_outputs`` gives the numbers that the last ``train_step`` returned."""
+
+    def __init__(self, runner: Runner, take_outputs: Callable[[], dict[str, Any]]) -> None:
+        self._take_outputs = take_outputs
         self._runner, self._loop, self._place = runner, runner.train_loop, Place(runner.seed)
 
     def train(self, new_run: Callable[[Any], Run]) -> None:
@@ -85,7 +88,7 @@ class Training:
             for batch in run.batches(loop.dataloader):
                 loop.run_iter(run.progress.batch, batch)
                 self._place.stop_training = loop.stop_training
-                run.step_end()
+                run.step_end(self._take_outputs())
             runner.call_hook("after_train_epoch")
             set_counters(loop, loop.epoch + 1, loop.iter)
             run.epoch_end(self._validate_if_due(loop.epoch, loop.max_epochs))
@@ -97,7 +100,7 @@ class Training:
             batch = next(batches)
             self._runner.model.train()
             loop.run_iter(batch)
-            run.step_end(self._validate_if_due(loop.iter, loop.max_iters))
+            run.step_end(self._take_outputs() | self._validate_if_due(loop.iter, loop.max_iters))
 
     def _endless_batches(self, run: Run, first_pass: FirstPass) -> Iterator[Any]:
         loader, place = self._loop.dataloader, self._place
@@ -109,13 +112,13 @@ class Training:
                 _set_epoch(loader, place.passes)
             with contextlib.nullcontext() if place.passes else first_pass.taken_up():
                 batches = run.iterator(loader)
-            before = run.progress.step
+            before = (run.progress.step, run.batches_to_skip)
             yield from batches
-            if run.progress.step == before and not may_be_empty:
+            if (run.progress.step, run.batches_to_skip) == before and not may_be_empty:
                 raise UsageError("train_dataloader gave no batches. It is empty, or an iterator that is used up.")
             place.passes, may_be_empty = place.passes + 1, False
 
-    def _validate_if_due(self, done: int, total: int) -> dict[str, float]:
+    def _validate_if_due(self, done: int, total: int) -> dict[str, Any]:
         loop, val_loop, metrics = self._loop, self._runner.val_loop, {}
         update_val_interval(loop)
         if val_loop is not None and done >= loop.val_begin and (done % loop.val_interval == 0 or done == total):

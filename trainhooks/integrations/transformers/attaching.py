@@ -8,15 +8,15 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch.nn import Module
 from transformers import Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from trainhooks import CheckpointProcessor, Hook, Run, SafetensorsProcessor, UsageError
 from trainhooks.compat.transformers.releases import check_release
 from trainhooks.integrations.peft import PeftProcessor
+from trainhooks.integrations.toolkit import RunFactory
 from trainhooks.integrations.transformers.saves import Saves
-from trainhooks.integrations.transformers.training import RESERVED, Training
+from trainhooks.integrations.transformers.training import Training
 
 log = logging.getLogger(__name__)
 
@@ -53,20 +53,18 @@ def attach(
         hooks = list(hooks)
     options: dict[str, Any] = {"components": components, "per_rank_components": per_rank_components}
     options |= {"background": background, "audit": audit}
-    # A Run that is never entered touches nothing, and refuses bad arguments here and not deep within train.
-    folder = trainer.args.output_dir if directory is None else directory
-    folder = Run(folder or "", model=Module(), hooks=hooks, processor=processor, **options).directory
+    folder = (trainer.args.output_dir if directory is None else directory) or ""
+    runs = RunFactory("trainer", folder, hooks=hooks, processor=processor, **options)
     Saves(trainer, hooks)
-    if taken := [name for name in RESERVED if name in (components or {}) or name in (per_rank_components or {})]:
-        raise UsageError(f"The component name {taken[0]!r} holds the Trainer's own state. Choose another.")
+    own = [*(components or {}).values(), *(per_rank_components or {}).values()]
     if trainer.args.push_to_hub and trainer.args.hub_strategy != "end" and trainer.is_world_process_zero():
         log.warning("With attach, push_to_hub uploads nothing during training. Call trainer.push_to_hub() after it.")
 
-    def new_run(**objects: Any) -> Run:
+    def new_run(*parts: Mapping[str, Any], **objects: Any) -> Run:
         # With model_init there is a new model for each training, so the processor is chosen only now.
         settings = {name: getattr(trainer.args, name) for name in _SETTINGS} if config is None else config
         chosen = processor or _default_processor(trainer)
-        return Run(folder, processor=chosen, config=settings, background=background, audit=audit, **objects)
+        return runs.build(*parts, processor=chosen, config=settings, **objects)
 
     original = trainer.train
 
@@ -74,7 +72,7 @@ def attach(
     def train(*arguments: Any, **keywords: Any) -> Any:
         _refuse_call(folder, **{**dict(zip(("resume_from_checkpoint", "trial"), arguments, strict=False)), **keywords})
         _refuse_unsupported(trainer)
-        with Training(trainer, new_run, Saves(trainer, hooks), components or {}, per_rank_components or {}).in_charge():
+        with Training(trainer, new_run, Saves(trainer, hooks), own).in_charge():
             return original(*arguments, **keywords)
 
     vars(train)["run_folder"] = folder
@@ -93,7 +91,7 @@ def _default_processor(trainer: Any) -> CheckpointProcessor:
     return SafetensorsProcessor(tokenizer=tokenizer)
 
 
-def _refuse_call(folder: str, resume_from_checkpoint: object = None, trial: object = None, **_: object) -> None:
+def _refuse_call(folder: object, resume_from_checkpoint: object = None, trial: object = None, **_: object) -> None:
     if resume_from_checkpoint:
         raise UsageError(
             f"Leave out resume_from_checkpoint: an attached trainer resumes by itself from {folder}, from a "

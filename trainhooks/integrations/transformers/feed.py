@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any
 
 from transformers.trainer_utils import has_length
 
+from trainhooks import Run
+
 
 class Feed:
-    """Stands in for the loader during one epoch. ``count`` is the number of its batches that the trainer has had."""
+    """Stands in for the loader during one epoch.
 
-    def __init__(self, loader: Any, batches: Any, count: int, restore_saved_random: Callable[[], None]) -> None:
-        self._loader, self._batches, self._restore_saved_random = loader, batches, restore_saved_random
+    ``count`` is the number of its batches that the trainer has had, and ``dropped`` of those that rollbacks left out.
+    """
+
+    def __init__(self, loader: Any, run: Run, dropped: int, restore_saved_random: Callable[[], None]) -> None:
+        self._loader, self._run, self._restore_saved_random = loader, run, restore_saved_random
+        self._batches: Any = run.batches(loader)
         self.length = len(loader) if has_length(loader) else None
-        self.count = count
+        self.count, self.dropped = run.progress.batch - dropped, dropped
         self.is_over = False
         # Batches that the run does not know to be finished. They go once the trainer has set the loader's epoch.
         self.to_skip = 0
 
     @property
     def is_complete(self) -> bool:
-        return self.is_over or (self.length is not None and self.count >= self.length)
+        return self.is_over or (self.length is not None and self.count + self.dropped >= self.length)
 
     def pass_by(self) -> None:
         """The pass was over at the save, but the run must meet it again to restore the loader."""
@@ -37,14 +42,14 @@ class Feed:
         self.is_over = True
 
     def __iter__(self) -> Iterator[Any]:
-        if self.to_skip:
-            for _ in islice(self._batches, self.to_skip):
-                pass
-            self._restore_saved_random()
         for batch in self._batches:
-            self.count += 1
-            yield batch
-        self.is_over = True
+            number = self._run.progress.batch + 1
+            if number > self.to_skip:
+                self.count, self.dropped = self.count + 1, number - self.count - 1
+                yield batch
+            elif number == self.to_skip:
+                self._restore_saved_random()
+        self.is_over, self.dropped = True, max(self._run.progress.batch - self.count, 0)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import numbers
 import posixpath
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainhooks import BestCheckpointHook, CheckpointHook, Hook, HookContext, PreemptionHook, UsageError
+from trainhooks.integrations.toolkit import scalars
+
+_TIMES = ("_runtime", "_samples_per_second", "_steps_per_second", "_model_preparation_time")
 
 
 class Saves(Hook):
@@ -39,9 +41,14 @@ class Saves(Hook):
             context.keep_best(self._metric, self._rule, restore=args.load_best_model_at_end)
 
     def scores(self, metrics: Mapping[str, Any], *, wants_save: bool) -> dict[str, float]:
-        """The metrics that a checkpoint of this moment is to carry."""
-        state = self._trainer.state
-        scores = {key: float(value) for key, value in metrics.items() if key != "epoch" and _is_number(value)}
+        """The metrics that a checkpoint of this moment is to carry. Times differ from run to run, and are left out."""
+        state, ranked = self._trainer.state, {self._metric, *(hook.metric_key for hook in self._rankers)}
+        scores = {
+            key: float(value)
+            for key, value in scalars(metrics, "").items()
+            if key in ranked or not key.endswith(_TIMES)
+        }
+        scores.pop("epoch", None)
         if self._metric not in scores:
             return scores
         if state.best_global_step == state.global_step and (wants_save or not self._follows_trainer):
@@ -49,7 +56,7 @@ class Saves(Hook):
             state.best_model_checkpoint = None
         elif self._follows_trainer and state.best_metric not in self._kept_scores(self._metric):
             # The trainer passes over a best score that it does not save, and a preemption must not change that.
-            del scores[self._metric]
+            scores[f"unranked/{self._metric}"] = scores.pop(self._metric)
         return scores
 
     def request(self) -> None:
@@ -78,8 +85,3 @@ class Saves(Hook):
             )
         self._rankers = [BestCheckpointHook(self._metric, self._rule, restore_best=True)]
         return self._rankers
-
-
-def _is_number(value: object) -> bool:
-    """``compute_metrics`` may also give lists and texts, which only the trainer's log can hold."""
-    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +38,12 @@ class Place:
     epoch_start: tuple[float, int] = (0, 0)
     # The batches of the next epoch that a checkpoint-N had finished.
     batches_to_skip: int = 0
+    # The batches that rollbacks have left out of this epoch, and whether they have left out any so far.
+    dropped: int = 0
+    has_dropped: bool = False
+    # The scores that epoch_end is still to get, and whether the trainer would have saved with them.
+    unreported: dict[str, float] = field(default_factory=dict)
+    wants_save: bool = False
     # The settings that decide which samples make up a step.
     batching: dict[str, int | None] | None = None
     evaluation_loaders: tuple[str, ...] = ()

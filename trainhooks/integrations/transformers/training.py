@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import posixpath
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from transformers.trainer_utils import has_length
@@ -17,6 +18,7 @@ from trainhooks.compat.patches import replaced
 from trainhooks.compat.transformers.stages import TrainEpoch, driven
 from trainhooks.compat.transformers.state import Sums, kept_evaluation_loaders, known_to_the_audit, load_own_checkpoint
 from trainhooks.integrations.accelerate import AcceleratorState
+from trainhooks.integrations.toolkit import scalars
 from trainhooks.integrations.transformers.feed import Feed
 from trainhooks.integrations.transformers.inherited import newest_whole
 from trainhooks.integrations.transformers.repeats import random_state, undone
@@ -24,8 +26,6 @@ from trainhooks.integrations.transformers.saves import Saves
 from trainhooks.integrations.transformers.state import CARRIED, Callbacks, Counters, for_the_audit
 
 log = logging.getLogger(__name__)
-
-RESERVED = ("trainer", *(f"trainer_{name}" for name in ("accelerator", "attributes", "callbacks", "ref_model", "sums")))
 
 
 class Training:
@@ -39,23 +39,29 @@ class Training:
         trainer: Any,
         new_run: Callable[..., Run],
         saves: Saves,
-        components: Mapping[str, Any],
-        per_rank_components: Mapping[str, Any],
+        components: Iterable[Any],
     ) -> None:
         self._trainer, self._new_run, self._saves = trainer, new_run, saves
         self.sums, self._counters, self._callbacks = Sums(trainer), Counters(trainer), Callbacks(trainer)
-        self._shared = {**components, "trainer": self._counters}
-        self._own = {**per_rank_components, "trainer_sums": self.sums, "trainer_callbacks": self._callbacks}
+        self._components = [*components, self._counters, self.sums, self._callbacks]
         self._open = contextlib.ExitStack()
         self._restore_random: Callable[[], None] = lambda: None
         self.earlier_seconds = self._started = 0.0
         # What the trainer has reported since the last safe point.
         self._scores: dict[str, float] = {}
+        self._losses: list[Any] = []
         self._wants_save = False
 
     @contextlib.contextmanager
     def in_charge(self) -> Iterator[None]:
-        with self._open, known_to_the_audit(self._trainer), driven(self._trainer, self):
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        with (
+            self._open,
+            known_to_the_audit(trainer),
+            driven(trainer, self),
+            replaced(trainer, "training_step", partial(self._training_step, trainer.training_step)),
+            replaced(handler, "on_epoch_end", partial(self._on_epoch_end, handler.on_epoch_end)),
+        ):
             yield
 
     def begin(self, on_train_begin: Callable[[], None]) -> bool:
@@ -68,11 +74,11 @@ class Training:
         self.earlier_seconds, self._started = self._counters.seconds, time.monotonic()
         if resumed := run.progress != Progress():
             trainer.state.global_step = run.progress.step
-            if posixpath.dirname(run.resumed_from or "") != run.directory:
+            if not run.resumed_own:
                 # What ended the run in resume_from does not end this one.
                 self._counters.place.was_stopped = False
             as_launched()
-            with undone(trainer, "on_train_begin", [*self._shared.values(), *self._own.values()]):
+            with undone(trainer, "on_train_begin", self._components):
                 on_train_begin()
             self._start_persistent_workers()
             self._restore_random()
@@ -90,16 +96,22 @@ class Training:
             )
         self._check_batching(loader)
         has_work = self._counters.place.epoch_is_over or not self._is_finished()
-        for epoch in run.epochs(trainer.state.num_train_epochs if has_work else 0):
-            self._feed = feed = Feed(loader, run.batches(loader), run.progress.batch, self._restore_random)
-            if self._counters.place.epoch_is_over:
+        # The schedule, the last evaluation and the last save all wait for max_steps, so skipped steps are made up for.
+        skips = run.batches_to_skip or self._counters.place.has_dropped
+        for epoch in run.epochs((sys.maxsize if skips else trainer.state.num_train_epochs) if has_work else 0):
+            place = self._counters.place
+            self._feed = feed = Feed(loader, run, place.dropped if run.progress.batch else 0, self._restore_random)
+            if place.epoch_is_over:
                 feed.pass_by()
             else:
                 self._begin_epoch(on_epoch_begin)
                 train_epoch(epoch, feed, feed.count)
                 if not self._close_epoch():
                     return
-            self._counters.place.epoch_is_over = False
+            place = self._counters.place
+            if place.epoch_is_over:
+                self._scores, self._wants_save = place.unreported, place.wants_save
+                place.epoch_is_over, place.unreported, place.wants_save = False, {}, False
             self._reach(run.epoch_end)
             if self._is_finished():
                 return
@@ -114,25 +126,40 @@ class Training:
             return
         if self._feed.is_complete:
             self._feed.close()
-        self._reach(run.step_end)
+        self._reach(self._step_end)
         trainer.control.should_training_stop = run.should_stop
 
     def finish(self) -> str | None:
         self._open.close()
         return self._saves.best_folder()
 
+    def _training_step(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        loss = original(*arguments, **options)
+        self._losses.append(loss.detach())
+        return loss
+
+    def _on_epoch_end(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._feed.dropped and not self._feed.count:
+            # The trainer takes an epoch that is skipped whole for the end of its data.
+            self._trainer.control.should_training_stop = False
+        return original(*arguments, **options)
+
+    def _step_end(self, scores: Mapping[str, Any]) -> None:
+        # Each batch's loss is scaled for the accumulation already.
+        self._run.step_end({**scalars({"loss": sum(self._losses), "grad_norm": self.sums.grad_norm}, ""), **scores})
+
     def _build_run(self) -> Run:
         trainer = self._trainer
-        shared = {**self._shared, "trainer_accelerator": AcceleratorState(trainer.accelerator)}
+        shared = {"state": self._counters, "accelerator": AcceleratorState(trainer.accelerator)}
         if getattr(trainer.args, "sync_ref_model", False):
             # With this option of TRL's, the reference model follows the one that trains.
-            shared["trainer_ref_model"] = trainer.accelerator.unwrap_model(trainer.ref_model)
+            shared["ref_model"] = trainer.accelerator.unwrap_model(trainer.ref_model)
         return self._new_run(
+            shared,
+            {"sums": self.sums, "callbacks": self._callbacks, "attributes": for_the_audit(trainer)},
             model=trainer.model_wrapped,
             optimizer=trainer.optimizer,
             lr_scheduler=trainer.lr_scheduler,
-            components=shared,
-            per_rank_components={**self._own, "trainer_attributes": for_the_audit(trainer)},
             hooks=self._saves.hooks,
         )
 
@@ -203,7 +230,7 @@ class Training:
             on_epoch_begin()
             return
         with (
-            undone(trainer, "on_epoch_begin", [*self._shared.values(), *self._own.values()]),
+            undone(trainer, "on_epoch_begin", self._components),
             replaced(trainer.state, "epoch", place.epoch_start[0]),
             replaced(trainer.state, "global_step", place.epoch_start[1]),
         ):
@@ -218,27 +245,29 @@ class Training:
 
     def _close_epoch(self) -> bool:
         """End a step that cut the epoch short. Return whether the epoch is over, so that ``epoch_end`` is due."""
-        trainer, run, scores, wants_save = self._trainer, self._run, self._scores, self._wants_save
+        trainer, run, place = self._trainer, self._run, self._counters.place
         if trainer.state.global_step == run.progress.step:
             self._feed.close()
             return True
         if trainer.control.should_training_stop and not (self._feed.is_complete or trainer.control.should_epoch_stop):
             # The last checkpoint stays within the epoch, so that a higher max_steps carries on from the next batch.
-            self._reach(run.step_end)
+            self._reach(self._step_end)
             return False
         self._feed.close()
-        self._counters.place.epoch_is_over, self._wants_save = True, False
-        self._reach(run.step_end)
-        self._scores, self._wants_save = scores, wants_save
+        place.epoch_is_over, place.unreported, place.wants_save = True, self._scores, self._wants_save
+        self._scores, self._wants_save = {}, False
+        self._reach(self._step_end)
         return True
 
     def _reach(self, safe_point: Callable[[Mapping[str, Any]], None]) -> None:
         trainer, place = self._trainer, self._counters.place
         place.was_stopped |= trainer.control.should_training_stop and not (self._is_finished() or self._run.should_stop)
-        place.pass_is_over = self._feed.is_over
+        place.pass_is_over, place.dropped = self._feed.is_over, self._feed.dropped
+        place.has_dropped |= bool(place.dropped)
         place.evaluation_loaders = tuple(kept_evaluation_loaders(trainer))
         self._counters.seconds = self.earlier_seconds + time.monotonic() - self._started
         if self._wants_save:
             self._saves.request()
         scores, self._scores, self._wants_save = self._scores, {}, False
         safe_point(scores)
+        self._losses.clear()
