@@ -7,7 +7,7 @@ rest is the top of the coming step, and must count. The top of the step after it
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainhooks.data import carried, random_state
@@ -15,10 +15,10 @@ from trainhooks.data.cursor import DataCursor
 from trainhooks.run import callers
 from trainhooks.state.glance import Glance, is_setting
 from trainhooks.state.live import LiveState
-from trainhooks.weights.mismatches import summarise
 
 log = logging.getLogger(__name__)
 
+_MAX_NAMED = 4
 _SET_UP = (
     "Code between the start of the block and the loop has changed the restored {}, so the run now differs from an "
     "unbroken one. Unless you mean that, move the code ahead of the block, or run it only if run.resumed_from is None."
@@ -53,7 +53,7 @@ class EarlyCode:
         changed = self._changed_since_load()
         self._tell(_SET_UP, [name for name in changed if not is_setting(name)])
         if settings := list(filter(is_setting, changed)):
-            log.warning("%s", _SET_UP.format(summarise(settings)))
+            log.warning("%s", _SET_UP.format(_listed(settings)))
 
     def make_pass(self, *, lasting: bool) -> None:
         """``run.batches`` is called. Unless a generator does that on demand, all code so far was no part of a step."""
@@ -110,9 +110,14 @@ class EarlyCode:
         """A loop without epochs often sets its learning rate ahead of each batch."""
         return [name for name in self._changed_since_load() if not is_setting(name)]
 
-    def _tell(self, message: str, names: Collection[str]) -> None:
+    def _tell(self, message: str, names: Sequence[str]) -> None:
         if names:
-            self._cursor.report(message.format(summarise(names)))
+            self._cursor.report(message.format(_listed(names)))
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
 
 
 def _random() -> Any:
