@@ -209,7 +209,8 @@ def _is_read_elsewhere(change: Change, survey: Survey) -> bool:
     around = (find(survey.root, change.attribute[:depth]) for depth in range(1, len(change.attribute) - 1))
     values = [node.value for node in around if node is not None and node.kind is Kind.OBJECT]
     kinds: set[type] = {type(unwrap(value) if isinstance(value, Module) else value) for value in values}
-    readers, own = _usage(change).readers, type(_owner(change))
+    own: type = type(_owner(change))
+    readers = _usage(change).readers
     if not readers.isdisjoint(("forward", "__call__")) or any(usage_of(own, name).readers for name in readers):
         return True
     names = {change.name, *readers}
