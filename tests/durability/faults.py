@@ -95,7 +95,10 @@ def _fail_one(folder, processor, background, number, code, lasting):
         except th.StorageError as error:
             assert error.errno == code, hits
             problems.append(str(error))
-    for problem in [*problems, *(record.getMessage() for record in warnings)]:
+    # The last word on an output that is behind follows a warning that gave the cause.
+    said = [record.getMessage() for record in warnings if not record.getMessage().startswith("The run has ended")]
+    assert said or not warnings, hits
+    for problem in [*problems, *said]:
         assert str(folder) in problem and os.strerror(code) in problem, (hits, problem)
     if not lasting and not any(call == "unlink" for call, _ in hits):
         assert not [name for name in files_below(str(folder)) if name.endswith("-tmp")], hits

@@ -183,7 +183,7 @@ def _ending(directory, setup):
         "ranks": [torch.load(directory / f"end_{rank}.pt") for rank in range(setup[2])],
         "outputs": [dict(th.load_weights(run / name)) for name in ("output", "output_best")],
         "checkpoints": names(run),
-        "files": sorted(files_below(str(run))),
+        "files": sorted(name for name in files_below(str(run)) if not name.startswith("journal/")),
     }
     shutil.rmtree(directory)
     return ending

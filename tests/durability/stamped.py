@@ -112,7 +112,7 @@ def resume_and_check(directory, processor, *, damaged=None):
     found = {
         name
         for name in files_below(directory)
-        if not name.startswith(("damaged/", "journal/")) or name.endswith("-tmp")
+        if not name.startswith(("damaged/", "set_aside/", "journal/")) or name.endswith("-tmp")
     }
     assert found - {NOTES} == expected, f"debris or gaps: {found ^ expected}"
     return job.number

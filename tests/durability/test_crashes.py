@@ -49,7 +49,8 @@ def sync_sites():
         for number, line in enumerate(path.read_text().splitlines(), 1):
             function = found[1] if (found := re.match(r"\s*def (\w+)", line)) else function
             # test_going_back.py crashes the journal's and a rollback's writes.
-            is_elsewhere = function in ("sync", "write_from", "withdraw") or path.name == "rollback.py"
+            # `place` syncs the subfolders of an output, which these jobs have none of.
+            is_elsewhere = function in ("sync", "write_from", "withdraw", "place") or path.name == "rollback.py"
             if re.search(r"\.f?sync\(", line) and not is_elsewhere:
                 yield pytest.param(f"{path.name}:{number}", function, id=f"{path.stem}.{function}")
 
@@ -62,7 +63,7 @@ def test_no_sync_can_be_left_out(campaign, site, function):
             campaign.crash(campaign.setting_aside("plain"), "plain", without=site)
         elif function == "recover":
             campaign.crash_in_recovery(campaign.saving("plain", False), "plain", without=site)
-        elif function == "publish":
+        elif function == "_update":
             # A link syncs the output folder too, so only weights that are written there show both of these.
             campaign.crash(campaign.saving("sharded", False, ("new",)), "sharded", without=site)
         else:

@@ -201,7 +201,7 @@ def test_divergence_never_displaces_the_newest_finite_checkpoint(tmp_path, caplo
     assert names(tmp_path) == ["epoch_2", "epoch_5"]
     job = Stamped(tmp_path, processor)
     with job.run:
-        assert "NaN or Inf" in caplog.text and str(tmp_path / "epoch_2") in caplog.text
+        assert "NaN or Inf" in caplog.text and "--to epoch_2" in caplog.text
         job.save()
     assert names(tmp_path) == ["epoch_6"]
 

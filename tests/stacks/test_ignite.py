@@ -1,3 +1,4 @@
+import collections
 import os
 import random
 import signal
@@ -208,3 +209,22 @@ def test_what_could_not_resume_is_refused_by_name(tmp_path, extra, named):
     with pytest.raises(th.UsageError, match=named):
         Launch(tmp_path, None, extra=extra).run()
     assert names(tmp_path) == []
+
+
+def test_handlers_and_state_without_a_state_dict_resume(tmp_path, caplog):
+    class Counter:
+        calls = 0
+
+        def __call__(self, engine):
+            self.calls += 1
+
+    def launch(folder, epochs):
+        engine, counter = Engine(lambda engine, _: engine.state.recent.append(engine.state.dice.random())), Counter()
+        engine.state.recent, engine.state.dice = collections.deque(maxlen=4), random.Random(0)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, counter)
+        attach(engine, folder, model=Net())
+        engine.run([0, 1, 2], max_epochs=epochs)
+        return counter.calls, engine.state.recent
+
+    launch(tmp_path / "stopped", 1)
+    assert launch(tmp_path / "stopped", 2) == launch(tmp_path / "unbroken", 2) and not alarms(caplog)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch.nn import Module
 
 from trainhooks import Hook, Run, UsageError
 
-__all__ = ["Attributes", "RunFactory", "scalars"]
+__all__ = ["Attributes", "RunFactory", "scalars", "watched"]
 
 
 class RunFactory:
@@ -73,11 +75,22 @@ class Attributes:
 def _is_data(value: object) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str | int) and _is_data(item) for key, item in value.items())
-    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+    if isinstance(value, Iterable) and type(value) in (list, tuple, set, frozenset, deque):
         return all(map(_is_data, value))
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "biuf"
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, torch.Tensor)
+
+
+def watched(objects: Iterable[object]) -> Any:
+    """A component that stores nothing itself. It leads the audit to these objects, such as a user's callbacks."""
+    named: dict[str, object] = {}
+    for item in objects:
+        name = type(item).__name__
+        while name in named:
+            name += "_"
+        named[name] = item
+    return SimpleNamespace(state_dict=dict, load_state_dict=lambda state: None, **named)
 
 
 def scalars(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:

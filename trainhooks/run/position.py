@@ -97,6 +97,7 @@ class LoopPosition:
         self.last_epoch = count
         self.early.begin_epochs()
         if audit := self._live.run.audit:
+            audit.note_settings()
             if self._resumed_random is not None:
                 audit.put_back()
             audit.note_setup()

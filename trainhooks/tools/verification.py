@@ -17,6 +17,7 @@ from trainhooks.folder.commit import DAMAGED_FOLDER
 from trainhooks.folder.locate import locate_one
 from trainhooks.folder.outputs import is_output_weights, output_source, outputs_in, verify_output
 from trainhooks.folder.verify import verify as verify_checkpoint
+from trainhooks.journal import lines
 from trainhooks.tools.reporting import OnProgress, counter
 from trainhooks.tools.run_folder import subfolders
 from trainhooks.wording import size_text
@@ -148,8 +149,8 @@ def _folder_tasks(folder: str, walk: _Walk) -> list[_Task]:
     below = [
         task
         for path in subfolders(folder)
-        # In a run, these are the parts of its sharded checkpoints, and what a resume has set aside already.
-        if not (ours and (path.endswith(".distcp") or storage.basename(path) == DAMAGED_FOLDER))
+        # In a run, these are the parts of its sharded checkpoints, its journal, and what a resume has set aside.
+        if not (ours and (path.endswith(".distcp") or storage.basename(path) in (DAMAGED_FOLDER, lines.FOLDER)))
         for task in _tasks(path, walk)
     ]
     return (ours or _foreign_tasks(folder)) + below

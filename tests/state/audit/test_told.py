@@ -279,3 +279,32 @@ def test_an_optimizer_with_weights_for_evaluation_is_asked_for_them(tmp_path, ca
 
     Job().train(tmp_path)
     assert ["Averaging is in training mode" in message for message in alarms(caplog)] == ([] if switches else [True])
+
+
+def test_setting_that_is_made_within_the_block_follows_the_new_launch(tmp_path, caplog):
+    def launch(rate, trains, stop):
+        job = Loop(nn.Dropout)
+        job.before_the_loop = lambda: (setattr(job.layer, "p", rate), job.model[0].requires_grad_(trains))
+        job.train(tmp_path, [StopAt(stop)])
+        return job.layer.p, job.model[0].weight.requires_grad
+
+    assert launch(0.1, False, 1) == launch(0.1, False, 2) == (0.1, False) and not alarms(caplog)
+    assert launch(0.2, True, 3) == launch(0.2, True, 4) == (0.2, True)
+    (message,) = alarms(caplog)
+    assert "model.1.p" in message and "goes on with the new" in message
+
+
+def test_constant_that_is_set_after_step_end_is_stored_in_advance(tmp_path):
+    def launch(steps):
+        model, seen = nn.Linear(1, 1), []
+        model.warm, model.total = True, 0
+        with th.Run(tmp_path, model=model, hooks=[th.CheckpointHook(every_steps=1)]) as run:
+            while run.progress.step < steps:
+                seen.append((model.warm, model.total))
+                model.total += 1
+                run.step_end()
+                model.warm = False
+                model.total = 0
+        return seen
+
+    assert [launch(1), launch(2), launch(3)] == [[(True, 0)], [(False, 0)], [(False, 0)]]

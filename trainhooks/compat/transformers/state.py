@@ -81,6 +81,8 @@ def kept_evaluation_loaders(trainer: Any) -> list[str]:
 def load_own_checkpoint(trainer: Any, folder: str, stored: TrainerState) -> None:
     """Have the trainer load a ``checkpoint-N``, and start its sums there, as its own resume does."""
 
+    warn_of_missing_keys = trainer._issue_warnings_after_load
+
     def check(result: Any) -> None:
         # The trainer only warns, and trains on with the weights that the model had before.
         if result.unexpected_keys:
@@ -88,6 +90,7 @@ def load_own_checkpoint(trainer: Any, folder: str, stored: TrainerState) -> None
                 f"{folder} holds weights that this model does not have, such as {result.unexpected_keys[0]}. "
                 "Use another folder, and build the model with from_pretrained on that checkpoint."
             )
+        warn_of_missing_keys(result)
 
     with replaced(trainer, "_issue_warnings_after_load", check):
         trainer._load_from_checkpoint(folder)

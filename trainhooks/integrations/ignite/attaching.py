@@ -17,7 +17,9 @@ from trainhooks import CheckpointProcessor, Hook, RollbackHook, Run, UsageError
 from trainhooks.compat.ignite_engine import handlers_of
 from trainhooks.compat.patches import replaced
 from trainhooks.integrations.ignite.training import Training
-from trainhooks.integrations.toolkit import Attributes, RunFactory
+from trainhooks.integrations.toolkit import Attributes, RunFactory, watched
+
+_NOT_THE_USERS = ("builtins", "functools", "ignite", "trainhooks")
 
 
 def attach(
@@ -62,7 +64,7 @@ def attach(
         schedulers = {name: found.pop(name) for name, part in list(found.items()) if isinstance(part, ParamScheduler)}
         given = lr_scheduler if isinstance(lr_scheduler, Mapping | None) else {"given": lr_scheduler}
         both = {**(given or {}), **{f"ignite/{name}": part for name, part in schedulers.items()}}
-        common, own = {**models, "place": place}, {**found, "state": state}
+        common, own = {**models, "place": place}, {**found, "state": state, "others": watched(_other_parts(engine))}
         return runs.build(common, own, lr_scheduler=both if schedulers else lr_scheduler)
 
     plain_run = engine.run
@@ -91,6 +93,18 @@ def _stateful_parts(engine: Engine, known: Collection[int], *, metrics: bool) ->
             counts[name] += 1
             found[name if counts[name] == 1 else f"{name} {counts[name]}"] = part
     return found
+
+
+def _other_parts(engine: Engine) -> list[object]:
+    """The user's own objects among the handlers and on ``engine.state`` that have no state dict."""
+    owners = [getattr(handler, "__self__", handler) for handler in handlers_of(engine)]
+    stored = Attributes(engine.state).state_dict()
+    owners += [value for name, value in vars(engine.state).items() if name not in (*stored, "dataloader", "batch")]
+    return [
+        owner
+        for owner in {id(owner): owner for owner in owners}.values()
+        if _as_component(owner) is None and type(owner).__module__.partition(".")[0] not in _NOT_THE_USERS
+    ]
 
 
 def _as_component(owner: Any) -> Any:

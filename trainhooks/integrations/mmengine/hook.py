@@ -19,7 +19,7 @@ import trainhooks
 from trainhooks import BestCheckpointHook, CheckpointHook, CheckpointProcessor, Hook, PreemptionHook, Run, UsageError
 from trainhooks.compat.mmengine_runner import WRAPPER_STATE, built_train_loop, has_chosen_seed, resumes_by_itself
 from trainhooks.integrations.mmengine.training import Training
-from trainhooks.integrations.toolkit import Attributes, RunFactory, scalars
+from trainhooks.integrations.toolkit import Attributes, RunFactory, scalars, watched
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +130,8 @@ def _stateful_parts(runner: Runner, wrappers: Mapping[str, Any]) -> dict[str, An
             while name in parts:
                 name += "'"
             parts[name] = state
+    own = [hook for hook in runner.hooks if not type(hook).__module__.startswith(("mmengine.", "trainhooks."))]
+    parts["others"] = watched(hook for hook in own if _state_of(hook) is None)
     return parts
 
 
@@ -186,7 +188,10 @@ def _check_hooks(runner: Runner, directory: str | os.PathLike[str], ours: Iterab
             if hook.save_best is not None:
                 problem = "forgets its best score at a resume. Use trainhooks.BestCheckpointHook in place of save_best"
         elif isinstance(hook, their_hooks.EMAHook) and any(isinstance(own, BestCheckpointHook) for own in ours):
-            problem = "has validation score the averaged weights, but output_best holds the trained ones"
+            problem = (
+                "has validation score the averaged weights, but output_best holds the trained ones unless the "
+                "processor has output_from='mmengine/EMAHook'"
+            )
         elif saves_own_state and _state_of(hook) is None:
             problem = "saves by before_save_checkpoint, which is not called. Give it state_dict and load_state_dict"
         if problem is not None and runner.rank == 0:

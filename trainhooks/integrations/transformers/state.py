@@ -6,13 +6,13 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 from accelerate.utils import broadcast_object_list, gather_object
 from transformers.trainer_callback import ExportableState
 
 from trainhooks.compat.transformers.state import read_counts, write_counts
+from trainhooks.integrations.toolkit import watched
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class Callbacks:
         return _by_name(item for item in callbacks if _is_stateful(item) or isinstance(item, ExportableState))
 
 
-def for_the_audit(trainer: Any) -> SimpleNamespace:
+def for_the_audit(trainer: Any) -> Any:
     """A component with no state of its own. It leads the audit to the user's subclass and other callbacks."""
     callbacks = [
         callback
@@ -145,7 +145,9 @@ def for_the_audit(trainer: Any) -> SimpleNamespace:
         # The libraries' own callbacks hold only progress bars and connections to trackers.
         and not type(callback).__module__.startswith(("transformers.", "trl."))
     ]
-    return SimpleNamespace(state_dict=dict, load_state_dict=lambda state: None, trainer=trainer, **_by_name(callbacks))
+    component = watched(callbacks)
+    component.trainer = trainer
+    return component
 
 
 def _by_name(callbacks: Iterable[Any]) -> dict[str, Any]:
@@ -167,7 +169,8 @@ def _is_stateful(callback: object) -> bool:
 
 def _import_state(callback: Any, state: Mapping[str, Any]) -> None:
     """In place, where the trainer would build a new callback: the user may still hold this one."""
-    arguments = state.get("args", {})
+    # The library's own callbacks never change their arguments, so a new launch's patience counts.
+    arguments = {} if type(callback).__module__.startswith("transformers.") else state.get("args", {})
     is_usual = callback.from_state.__func__ is vars(ExportableState)["from_state"].__func__
     if is_usual and all(hasattr(callback, name) for name in arguments):
         for name, value in {**arguments, **state.get("attributes", {})}.items():

@@ -24,6 +24,7 @@ from trainhooks.state.audit.record import Record
 from trainhooks.state.audit.selection import CODE, Selection, Selector
 from trainhooks.state.audit.survey import Kind, Node, Path, Survey, describe, find
 from trainhooks.state.live import LiveState, label
+from trainhooks.weights.mismatches import summarise
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,9 @@ class Audit:
         self._may_put_back = False
         self._unplaced: set[Path] = set()
         self._notable: set[Path] = set()
+        # The flags and numbers that the code between the start of the block and the epochs has set.
+        self._settings: dict[Path, Any] = {}
+        self._has_settings = False
         self._last_stored: dict[Path, Node] = {}
         # The objects as a resumed step began, and the flags and numbers that it has set ahead of its batch.
         self._step_start: Node | None = None
@@ -75,7 +79,7 @@ class Audit:
         if self._has_stepped and self._resumed is not None:
             self._check_resumed(self._resumed, survey, found)
             self._resumed = None
-        reset = tails.about_to_be_reset(found, survey)
+        reset, constants = tails.about_to_be_reset(found, survey)
         kept = [change for change in found if change not in reset]
         selection = self._selector.select(kept, survey, coverage, has_stepped=self._has_stepped)
         selection.rebuilt |= dict.fromkeys(self._set_up, CODE)
@@ -88,9 +92,11 @@ class Audit:
         }
         waiting = self._resumed.stored if self._resumed is not None else ()
         stored = [*selection.stored, *(entry for entry in waiting if entry[0] in self._unplaced)]
-        return vars(
-            Record(stored, self._epoch_generators, list(selection.rebuilt.items()), list(selection.lost.items()))
-        )
+        for path, value in constants.items():
+            if type(value) in SCALARS and (first := find(self._start, path)) and first.mark != (type(value), value):
+                stored.append((path, ("value", value), False))
+        rebuilt, lost = list(selection.rebuilt.items()), list(selection.lost.items())
+        return vars(Record(stored, self._epoch_generators, rebuilt, lost, list(self._settings.items())))
 
     def read(self, stored: StoredState, own: RankState, path: str) -> Callable[[], list[str]]:
         """Refuse a record that cannot be read, and return the function that restores it and never fails."""
@@ -107,6 +113,24 @@ class Audit:
             rebuilt = [entry for entry in record.rebuilt if entry[0][0] not in roots]
             self._resumed = replace(record, stored=stored, rebuilt=rebuilt)
             self._unplaced = {path for path in self._unplaced if path[0] not in roots}
+
+    def note_settings(self) -> None:
+        """Where this launch's code sets another value, and the job has kept the earlier one's, this launch's holds."""
+        since, was_noted, self._has_settings = self._step_start or self._start, self._has_settings, True
+        if since is None or was_noted or self._has_stepped:
+            return
+        now = {
+            item.path: item.now.value for item in self._scalars_set_since(since) if item.now and item.name != "training"
+        }
+        if (record := self._resumed) is not None:
+            untouched = _untouched_settings(record)
+            if taken := [path for path in now if path in untouched and now[path] != untouched[path]]:
+                log.warning(
+                    "Code ahead of the loop sets %s otherwise than before, and the run goes on with the new.",
+                    summarise(list(map(describe, taken))),
+                )
+                self._resumed = replace(record, stored=[entry for entry in record.stored if entry[0] not in taken])
+        self._settings |= now
 
     def note_setup(self) -> None:
         """Look at what the code ahead of the loop has done, which every launch does again."""
@@ -206,7 +230,10 @@ class Audit:
     def _restore(self, record: Record, *, within_epoch: bool) -> list[str]:
         self._resumed, self._may_put_back, self._within_epoch = record, True, within_epoch
         self._has_stepped, self._epoch_generators = False, record.epoch_generators
-        self._unplaced = self._apply(record.stored)
+        self._settings = dict(record.settings)
+        # These wait for the loop, so that code such as `layer.scale += 1` starts from the same number as it first did.
+        numbers = {path for path, value in _untouched_settings(record).items() if type(value) in (int, float)}
+        self._unplaced = self._apply([entry for entry in record.stored if entry[0] not in numbers])
         self._step_start, self._set_by_step = outline(root := self._survey().root), []
         if self._start is not None:
             self._loaded = {change.path for change in changes(self._start, root)}
@@ -294,6 +321,13 @@ def _states(weights: Mapping[str, Any], shared: StoredState, own: RankState) -> 
 
 def _holds_objects(node: Node) -> bool:
     return node.kind in (Kind.OBJECT, Kind.OPAQUE, Kind.SCALER) or any(map(_holds_objects, node.children.values()))
+
+
+def _untouched_settings(record: Record) -> dict[Path, Any]:
+    """Those that still had the value which the code ahead of the loop gave them."""
+    settings = dict(record.settings)
+    values = {path: form[1] for path, form, _ in record.stored if form[0] == "value" and path in settings}
+    return {path: value for path, value in values.items() if type(value) in SCALARS and value == settings[path]}
 
 
 def _is_scalar_change(change: Change) -> bool:

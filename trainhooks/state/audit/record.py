@@ -20,12 +20,13 @@ class Record:
     epoch_generators: Sequence[tuple[Path, Form]] = ()
     rebuilt: Sequence[tuple[Path, Any]] = ()
     lost: Sequence[tuple[Path, str]] = ()
+    settings: Sequence[tuple[Path, Any]] = ()
 
 
 def parse(tree: Mapping[str, Any], name: str) -> Record:
     try:
         record = Record(**tree)
-        for entries, width in zip(vars(record).values(), (3, 2, 2, 2), strict=True):
+        for entries, width in zip(vars(record).values(), (3, 2, 2, 2, 2), strict=True):
             for entry in entries:
                 if len(entry) != width or type(entry[0]) is not tuple:
                     raise ValueError("an entry has the wrong fields")

@@ -1,6 +1,7 @@
 """What the user's loop is about to reset, in the code that follows ``step_end`` or ``epoch_end``.
 
 A resume skips that code. A new launch's objects are reset anyway, so it is exact as long as nothing is restored there.
+A constant other than the first value is stored in advance.
 The save comes before the code has ever run, so only its text can tell. Plain statements such as ``model.train()``,
 ``meter.reset()`` and ``model.total = 0`` are understood.
 """
@@ -20,7 +21,7 @@ from torch.nn import Module
 from trainhooks.compat.torch_modules import buffer_table, child_table
 from trainhooks.state.audit import limits
 from trainhooks.state.audit.changes import Change
-from trainhooks.state.audit.survey import Survey
+from trainhooks.state.audit.survey import Path, Survey
 from trainhooks.state.audit.usage import JUMPS, names_in
 from trainhooks.tensors.names import unwrap
 
@@ -35,19 +36,23 @@ class _Statement:
 
     names: tuple[str, ...]
     is_call: bool
+    # The constant, unless it is an empty container.
+    value: tuple[Any, ...] = ()
 
 
-def about_to_be_reset(changes: list[Change], survey: Survey) -> set[Change]:
-    found = set()
-    for frame in _frames_of_the_loop() if changes else ():
+def about_to_be_reset(changes: list[Change], survey: Survey) -> tuple[set[Change], dict[Path, Any]]:
+    """The changes that are undone or overwritten, and the constant that each overwritten attribute gets."""
+    found, constants = set[Change](), dict[Path, Any]()
+    for frame in _frames_of_the_loop():
         statements, is_loop = _rest_of_the_turn(frame.f_code, frame.f_lasti)
         for statement in statements:
             if (path := survey.home_of(_resolve(statement.names[:-1], frame))) is not None:
                 within = [change for change in changes if change.path[: len(path)] == path]
                 found |= {change for change in within if _resets(statement, change, len(path))}
+                constants |= {(*path, statement.names[-1]): value for value in statement.value}
         if is_loop:
             break
-    return found
+    return found, constants
 
 
 def is_named_in_the_loop(attribute: str) -> bool:
@@ -85,6 +90,7 @@ def _rest_of_the_turn(code: types.CodeType, offset: int) -> tuple[tuple[_Stateme
     """The statements from ``offset`` on that are sure to run, and whether they end with the turn of a loop."""
     statements, names, skipped_until = list[_Statement](), list[str](), 0
     is_constant = follows_constant = False
+    value: tuple[Any, ...] = ()
     for item in dis.get_instructions(code):
         if item.offset <= offset or item.opname in _UNREAD:
             continue
@@ -100,11 +106,13 @@ def _rest_of_the_turn(code: types.CodeType, offset: int) -> tuple[tuple[_Stateme
             names.append(item.argval)
         else:
             if item.offset >= skipped_until and item.opname == "STORE_ATTR" and names and follows_constant:
-                statements.append(_Statement((*names, item.argval), is_call=False))
+                statements.append(_Statement((*names, item.argval), is_call=False, value=value))
             elif item.offset >= skipped_until and item.opname.startswith("CALL") and item.arg == 0 and len(names) > 1:
                 statements.append(_Statement(tuple(names), is_call=True))
             names = []
         is_constant = item.opname in _CONSTANTS and not (item.opname.startswith("BUILD") and item.arg)
+        if is_constant:
+            value = () if item.opname.startswith("BUILD") else (item.argval,)
     return tuple(statements), False
 
 
