@@ -65,6 +65,8 @@ class Launch:
         writer_ranks = stack.enter_context(Ranks.connect(processor.should_save_on_rank))
         live, savers = live_state(state), list[Saver]()
         self._findings, audit = findings, None if findings.mode == "off" else Audit(live, findings)
+        if audit is not None:
+            stack.callback(audit.stepped.close)
         live.run = RunParts(ranks, stages.stateful, position, GradientWatch(live, stack), audit)
         # These refer to each other, and would keep the model in memory until a full garbage collection.
         stack.callback(self._wishes.replay_calls.clear)

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from trainhooks.formats.trainer_state import RankState, StoredState
+from trainhooks.state.audit import not_given, tails
 from trainhooks.state.audit import record as records
-from trainhooks.state.audit import schedules, tails
 from trainhooks.state.audit.applying import Applier
 from trainhooks.state.audit.attached import GENERATORS
 from trainhooks.state.audit.changes import Change, changes, outline
@@ -49,6 +49,7 @@ class Audit:
         # The objects as the block was entered, which is how the next launch will find them.
         self._start: Node | None = None
         self._first_rates: dict[str, list[float]] = {}
+        self.stepped = not_given.SteppedOptimizers()
         self._known: set[Path] = set()
         # Where the code ahead of the first step has put objects, and where the load has.
         self._set_up: list[Path] = []
@@ -74,7 +75,7 @@ class Audit:
         coverage = Coverage(_states(weights, shared, own))
         survey = self._survey(coverage, with_optimizers=not shared.optimizer_left_out)
         if self._start is None:
-            self._start, self._first_rates = outline(survey.root), schedules.scheduled_rates(self._live)
+            self._start, self._first_rates = outline(survey.root), not_given.scheduled_rates(self._live)
         found = list(changes(self._start, survey.root, self._known))
         if self._has_stepped and self._resumed is not None:
             self._check_resumed(self._resumed, survey, found)
@@ -169,6 +170,8 @@ class Audit:
             self._has_had_batch = True
         self._may_put_back, self._last_stored = False, {}
         self._has_stepped |= work is Work.STEP
+        if work is Work.STEP:
+            self.stepped.close()
 
     def put_back(self) -> None:
         """Undo what code that ran before the save has done again."""
@@ -288,9 +291,12 @@ class Audit:
                 f"{describe(path)} has changed since the run began and is in no state dict, and a {kind} cannot be "
                 f"stored, so a resume may differ. {_REMEDY}",
             )
-        for name in schedules.left_out(self._live, self._first_rates, survey.objects.values()):
+        for name in not_given.left_out(self._live, self._first_rates, survey.objects.values()):
             message = f"{name} has a scheduler that was not given to Run, so a resume would begin its schedule again."
             self.findings.add(f"scheduler of {name}", f"{message} Pass it as lr_scheduler.")
+        for kind in self.stepped.left_out(self._live, survey.objects.values()):
+            message = f"An optimizer of class {kind} trains the model and was not given to Run, so a resume would lose"
+            self.findings.add(f"stray {kind}", f"{message} its state. Build it before the block, and pass it.")
         if survey.unfinished is not None:
             message = f"The audit stopped at {describe(survey.unfinished[:6])}, which is too large or deep to walk."
             self.findings.add("unfinished", f"{message} List the attribute that leads there in `{IGNORE}`.")
