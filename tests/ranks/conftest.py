@@ -5,6 +5,7 @@ as ``earlier``, the folder that ``test_x`` of the same file left on two ranks.
 """
 
 import faulthandler
+import fcntl
 import json
 import logging
 import os
@@ -29,7 +30,7 @@ def pytest_configure(config):
 
 class Launches:
     def __init__(self, root, items):
-        self.root, self.done, self.tests = root, {}, {}
+        self.root, self.tests = root, {}
         for item in items:
             if marker := item.get_closest_marker("ranks"):
                 self.tests.setdefault(marker.args[0], {})[item.nodeid] = None
@@ -37,28 +38,38 @@ class Launches:
                     self.tests.setdefault(2, {})[f"{item.parent.nodeid}::{after}"] = None
 
     def launch(self, count):
-        if count not in self.done:
-            arguments = ["-m", "pytest", "-qs", "--tb=short", "-p", "no:cacheprovider", *self.tests[count]]
-            environment = {"RANK_TESTS_ROOT": str(self.root), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-            self.done[count] = torchrun(count, *arguments, PYTEST_ADDOPTS="", **environment)
-        return self.done[count]
+        """Its status and output. Parallel workers share one launch, which the first to need it makes."""
+        with open(self.root / f"launch-{count}.json", "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if not file.seek(0, os.SEEK_END):
+                arguments = ["-m", "pytest", "-qs", "--tb=short", "-p", "no:cacheprovider", *self.tests[count]]
+                environment = {"RANK_TESTS_ROOT": str(self.root), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+                done = torchrun(count, *arguments, PYTEST_ADDOPTS="", **environment)
+                json.dump([done.returncode, done.stdout[-8000:]], file)
+            file.seek(0)
+            return json.load(file)
 
     def check(self, test, count, after=None):
         if after:
             self.launch(2)
-        done = self.launch(count)
+        status, output = self.launch(count)
         paths = [self.root / f"outcomes-{rank}-of-{count}.json" for rank in range(count)]
         outcomes = [json.loads(path.read_text()).get(test) if path.exists() else None for path in paths]
         if any(outcomes):
             pytest.fail("\n".join(f"Rank {rank}: {text}" for rank, text in enumerate(outcomes) if text), pytrace=False)
         # The status also tells of an abort as the interpreter exits.
-        if None in outcomes or done.returncode:
-            pytest.fail(f"The launch ended with status {done.returncode}:\n{done.stdout[-8000:]}", pytrace=False)
+        if None in outcomes or status:
+            pytest.fail(f"The launch ended with status {status}:\n{output}", pytrace=False)
 
 
 @pytest.fixture(scope="session")
 def launches(request, tmp_path_factory):
-    return None if ROOT else Launches(tmp_path_factory.mktemp("ranks"), request.session.items)
+    if ROOT:
+        return None
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if hasattr(request.config, "workerinput") else base) / "ranks"
+    root.mkdir(exist_ok=True)
+    return Launches(root, request.session.items)
 
 
 @pytest.fixture(scope="session")
