@@ -31,10 +31,13 @@ def pytest_configure(config):
 class Launches:
     def __init__(self, root, items):
         self.root, self.tests = root, {}
+        # One launch runs all the tests of a size, whichever of them asks for it.
+        self.needs_two_first = False
         for item in items:
             if marker := item.get_closest_marker("ranks"):
                 self.tests.setdefault(marker.args[0], {})[item.nodeid] = None
                 if after := marker.kwargs.get("after"):
+                    self.needs_two_first = True
                     self.tests.setdefault(2, {})[f"{item.parent.nodeid}::{after}"] = None
 
     def launch(self, count):
@@ -49,8 +52,8 @@ class Launches:
             file.seek(0)
             return json.load(file)
 
-    def check(self, test, count, after=None):
-        if after:
+    def check(self, test, count):
+        if self.needs_two_first and count != 2:
             self.launch(2)
         status, output = self.launch(count)
         paths = [self.root / f"outcomes-{rank}-of-{count}.json" for rank in range(count)]
@@ -115,7 +118,7 @@ def background(request):
 def pytest_pyfunc_call(pyfuncitem):
     if ROOT or not (marker := pyfuncitem.get_closest_marker("ranks")):
         return None
-    pyfuncitem.funcargs["launches"].check(pyfuncitem.nodeid, *marker.args, **marker.kwargs)
+    pyfuncitem.funcargs["launches"].check(pyfuncitem.nodeid, *marker.args)
     return True
 
 

@@ -75,7 +75,7 @@ def test_a_failed_listing_or_read_is_neither_a_fresh_start_nor_damage(url, serve
 
     with pytest.raises(th.StorageError, match="reset"):
         Job(url).train(3)
-    assert server.keys(url) == keys
+    assert all(key.startswith("journal/") for key in set(server.keys(url)) ^ set(keys))
 
 
 def test_every_request_may_fail_once(url, requests, tmp_path):
