@@ -55,12 +55,16 @@ def test_values_are_those_at_the_call(tmp_path):
         run.step_end()
         run.step_end({"later": None})
         run.step_end({"step": 7, "event": np.float32(0.5), "bad": -math.inf, "später\n": True})
+        run.step_end({'a},{"step":': 1})
+        run.step_end({"a},{": 1, "b": 2})
         run.epoch_end({"later": None, "score": 2})
     assert history(tmp_path) == [
         {"step": 1, "epoch": 0, "total": 1.0},
         {"step": 2, "epoch": 0, "total": 2.0},
         {"step": 5, "epoch": 0, "metric/step": 7.0, "event": 0.5, "bad": -math.inf, "später\n": 1.0},
-        {"step": 5, "epoch": 1, "score": 2.0},
+        {"step": 6, "epoch": 0, 'a},{"step":': 1.0},
+        {"step": 7, "epoch": 0, "a},{": 1.0, "b": 2.0},
+        {"step": 7, "epoch": 1, "score": 2.0},
     ]
 
 

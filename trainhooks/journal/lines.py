@@ -6,6 +6,7 @@ took over, and a reader leaves out what came after that.
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -110,8 +111,13 @@ def row_of(step: int, epoch: int, metrics: Mapping[str, float]) -> Row:
     return {"step": step, "epoch": epoch, **metrics}
 
 
-def encode(line: Row | Event) -> bytes:
-    return _encode(line if isinstance(line, dict) else {"event": _NAMES[type(line)], **vars(line)}).encode() + b"\n"
+def encode(*lines: Row | Event) -> bytes:
+    values = [line if isinstance(line, dict) else {"event": _NAMES[type(line)], **vars(line)} for line in lines]
+    texts = []
+    for is_row, group in itertools.groupby(values, lambda value: next(iter(value)) == "step"):
+        # One call for many rows is several times quicker. Rows are flat, and a quote within a name is escaped.
+        texts += [_encode(list(group))[1:-1].replace('},{"step":', '}\n{"step":')] if is_row else map(_encode, group)
+    return "".join(f"{text}\n" for text in texts).encode()
 
 
 def decode_event(line: bytes) -> Event | None:

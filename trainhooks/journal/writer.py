@@ -44,7 +44,7 @@ class JournalWriter:
         self._queue: deque[tuple[int, int, Mapping[str, float]] | Saved] = deque()
         self._saves, self._is_failing, self._is_idle = 0, False, is_idle
         self._part, self._written, self._is_named = 0, 0, False
-        self._content = bytearray(lines.encode(launched) + b"".join(map(lines.encode, inherited)))
+        self._content = bytearray(lines.encode(launched, *inherited))
         self._lock, self._closed = threading.Lock(), threading.Event()
         if not is_idle:
             self.write(durable=True)
@@ -67,7 +67,7 @@ class JournalWriter:
             beat = Beat(time.time(), *self._reached, self.resuming_seconds, self.saving_seconds, self._saves)
             queued = [self._queue.popleft() for _ in range(len(self._queue))]
             new: list[Row | Event] = [item if isinstance(item, Saved) else lines.row_of(*item) for item in queued]
-            self._content += b"".join(map(lines.encode, [*new, replace(beat, ending=ending, cause=cause)]))
+            self._content += lines.encode(*new, replace(beat, ending=ending, cause=cause))
             try:
                 self._store(durable)
             except StorageError as error:

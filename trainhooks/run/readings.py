@@ -28,7 +28,9 @@ class Readings:
         for key, value in metrics.items():
             if not isinstance(key, str):
                 continue
-            if isinstance(value, torch.Tensor) and not value.is_cpu:
+            if type(value) is float:
+                values[key] = value
+            elif isinstance(value, torch.Tensor) and not value.is_cpu:
                 if value.numel() != 1:
                     continue
                 # Both copies are queued behind the step's work, so they take the value that it has now.
@@ -74,9 +76,7 @@ class _Arrival:
 
 def _number(value: Any) -> float | None:
     """None for a metric without a value, and for whatever else a hook has put among the metrics."""
-    if type(value) is float:
-        return value
     try:
-        return None if isinstance(value, str | bytes) else float(value.item() if hasattr(value, "item") else value)
+        return None if isinstance(value, (str, bytes)) else float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         return None
