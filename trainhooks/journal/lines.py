@@ -113,10 +113,11 @@ def row_of(step: int, epoch: int, metrics: Mapping[str, float]) -> Row:
 
 def encode(*lines: Row | Event) -> bytes:
     values = [line if isinstance(line, dict) else {"event": _NAMES[type(line)], **vars(line)} for line in lines]
-    texts = []
+    texts: list[str] = []
     for is_row, group in itertools.groupby(values, lambda value: next(iter(value)) == "step"):
+        alike = list(group)
         # One call for many rows is several times quicker. Rows are flat, and a quote within a name is escaped.
-        texts += [_encode(list(group))[1:-1].replace('},{"step":', '}\n{"step":')] if is_row else map(_encode, group)
+        texts += [_encode(alike)[1:-1].replace('},{"step":', '}\n{"step":')] if is_row else map(_encode, alike)
     return "".join(f"{text}\n" for text in texts).encode()
 
 
