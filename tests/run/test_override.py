@@ -165,6 +165,7 @@ def test_a_first_schedule_starts_where_the_run_is(tmp_path, warnings):
     assert "starts from its first step" in warnings()[0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="With this torch, such a resume is refused by name")
 def test_a_rate_that_is_a_tensor_stays_one(tmp_path):
     Launch(tmp_path / "run", "cosine", torch.tensor(0.1), stop=3)
     changed = Launch(tmp_path / "run", "cosine", torch.tensor(0.03), 12, override=BOTH)
