@@ -119,6 +119,8 @@ def test_folder_holds_what_the_model_predicts(tmp_path_factory, keep_last, keep_
                 if model.kept and model.now.finite:
                     assert net.bias == torch.tensor(model.now.step + model.now.epoch / 100)
             assert names(folder) == [save.name for save in model.kept]
-            for name, source in (("output", model.kept[-1:]), ("output_best", model.best(model.kept))):
+            newest = [save for save in model.kept if save.finite][-1:] or model.kept[-1:]
+            for name, source in (("output", newest), ("output_best", model.best(model.kept))):
                 assert outputs.output_source(str(folder / name)) == (source[0].name if source else None)
-        assert len(set(os.listdir(folder)) - {"output", "output_best", ".trainhooks.lock"}) == 3 * len(model.kept)
+        others = {"output", "output_best", "journal", ".trainhooks.lock"}
+        assert len(set(os.listdir(folder)) - others) == 3 * len(model.kept)
