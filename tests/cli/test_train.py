@@ -357,6 +357,7 @@ def test_ranks_share_one_folder_and_resume_exactly(train, tmp_path, ranks, data)
 
 
 def test_sweep_under_submitit_exits_75_and_carries_on(train):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     sweep = ["-m", "hydra/launcher=submitit_local", "seed=3", *SIGNAL]
     assert train(*sweep)[0] == 75
     assert train(*sweep)[0] == 0

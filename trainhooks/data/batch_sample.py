@@ -14,6 +14,8 @@ _ELEMENTS = 1024
 _ITEMS = 32
 _LEAVES = 256
 _DEPTH = 6
+# Older versions of torch cannot index the wider unsigned types.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def take(batch: object) -> list[Any]:
@@ -45,7 +47,9 @@ def spread(array: Any) -> Any:
         return array.detach().view(-1)[::stride].clone(memory_format=torch.contiguous_format)
     # Not reshape, which would copy every element.
     indices = np.unravel_index(np.arange(0, array.numel(), stride), tuple(array.shape))
-    return array.detach()[tuple(map(torch.from_numpy, map(np.ascontiguousarray, indices)))]
+    signed = array.detach().view(_SIGNED[array.dtype]) if array.dtype in _SIGNED else array.detach()
+    picked = signed[tuple(map(torch.from_numpy, map(np.ascontiguousarray, indices)))]
+    return picked.view(array.dtype) if array.dtype in _SIGNED else picked
 
 
 def is_dense(value: object) -> bool:
