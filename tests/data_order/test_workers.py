@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import trainhooks as th
+from tests.versions import workers_end_at_once
 from trainhooks.compat.loader_workers import shielded_workers
 
 
@@ -29,6 +30,7 @@ def test_workers_of_every_loader_survive_signals_and_end_with_the_trainer():
     assert "DataLoader worker" not in done.stderr
 
 
+@workers_end_at_once
 def test_a_run_saves_and_resumes_exactly_wherever_and_whenever_the_signal_lands(tmp_path):
     command = [sys.executable, "-m", "tests.data_order.preempted", tmp_path]
     root = Path(__file__).parents[2]
@@ -63,6 +65,7 @@ class Stuck:
         return index
 
 
+@workers_end_at_once
 def test_a_worker_stuck_in_native_code_is_still_shut_down():
     with shielded_workers([signal.SIGTERM]):
         batches = iter(DataLoader(Stuck(), num_workers=1))
