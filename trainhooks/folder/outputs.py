@@ -7,17 +7,16 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, BinaryIO
-
-import xxhash
+from typing import BinaryIO
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError, UsageError
+from trainhooks.folder import sealed
 from trainhooks.folder.catalogue import Record
 from trainhooks.folder.commit import copy_aside
 from trainhooks.folder.retention import best_records
 from trainhooks.folder.verify import check
-from trainhooks.formats.manifest import MAX_BYTES, MODEL, Ranking, Retention, StoredFile, json_metrics, parse_json
+from trainhooks.formats.manifest import MAX_BYTES, MODEL, Ranking, Retention, StoredFile, json_metrics
 from trainhooks.storage.local import is_symlink
 
 log = logging.getLogger(__name__)
@@ -332,21 +331,16 @@ def _stays_inside(folder: str, name: str) -> bool:
 def _write(folder: str, held: _Contents) -> None:
     # An earlier release takes a record with a field that it does not know for a damaged one.
     fields = {name: value for name, value in asdict(held).items() if name not in ("derived", "component") or value}
-    text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=2)
-    storage.write_bytes(storage.join(folder, RECORD_NAME), text.encode() + b"\n")
-
-
-def _checksum(fields: Mapping[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+    sealed.write(storage.join(folder, RECORD_NAME), fields)
 
 
 def _read(folder: str) -> _Contents:
     """The folder's record. One that is missing or damaged lists no files and vouches for no weights."""
     try:
-        fields = parse_json(storage.read_bytes(storage.join(folder, RECORD_NAME), MAX_BYTES))
+        fields = sealed.read(storage.join(folder, RECORD_NAME))
     except MissingFileError:
         return _Contents()
-    if not isinstance(fields, dict) or fields.pop("checksum", None) != _checksum(fields):
+    if fields is None:
         return _DAMAGED
     try:
         digest = storage.Digest(**fields["digest"]) if fields["digest"] else None

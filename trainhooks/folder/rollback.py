@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-import xxhash
-
 from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError
-from trainhooks.folder import commit, outputs
+from trainhooks.folder import commit, outputs, sealed
 from trainhooks.folder.catalogue import Record, age_order
-from trainhooks.formats.manifest import MAX_BYTES, parse_json
 
 # With ".json", a checkpoint called "rollback" would have the same name.
 NAME = "rollback.decision"
@@ -71,10 +67,10 @@ def skips_in_force(decision: Decision | None, run: str | None) -> tuple[Skip, ..
 def read(directory: str) -> Decision | None:
     path = storage.join(directory, NAME)
     try:
-        fields = parse_json(storage.read_bytes(path, MAX_BYTES))
+        fields = sealed.read(path)
     except MissingFileError:
         return None
-    if isinstance(fields, dict) and fields.pop("checksum", None) == _checksum(fields):
+    if fields is not None:
         with contextlib.suppress(KeyError, TypeError):
             skips = {name: tuple(Skip(**skip) for skip in fields[name]) for name in ("skips", "skips_until_then")}
             return Decision(**{**fields, "order": tuple(fields["order"]), **skips})
@@ -90,9 +86,7 @@ def pending(directory: str) -> Decision | None:
 
 
 def write(directory: str, decision: Decision) -> None:
-    fields = asdict(decision)
-    text = json.dumps({**fields, "checksum": _checksum(fields)}, indent=2)
-    storage.write_bytes(storage.join(directory, NAME), text.encode() + b"\n")
+    sealed.write(storage.join(directory, NAME), asdict(decision))
     storage.sync(directory)
 
 
@@ -106,7 +100,3 @@ def carry_out(directory: str, decision: Decision, records: Sequence[Record]) -> 
         commit.set_aside(record.path, record, commit.SET_ASIDE_FOLDER)
     write(directory, done := replace(decision, is_done=True))
     return done
-
-
-def _checksum(fields: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
