@@ -1,5 +1,6 @@
 load:
   _target_: trainhooks.LoadCheckpointHook
+  # false refuses a folder that has checkpoints, and must refuses one that has none.
   resume: true
   resume_from: null
   load_all_state: true

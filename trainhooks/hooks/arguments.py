@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Ranking
@@ -37,6 +37,14 @@ def flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool):
         raise UsageError(f"{name} must be true or false, not {value!r}.")
     return value
+
+
+def resume_mode(value: Any) -> bool | Literal["must"]:
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, str) and value == "must":
+        return "must"
+    raise UsageError(f"resume must be true or false, or 'must' to refuse a fresh start, not {value!r}.")
 
 
 def optional_function(value: T, name: str) -> T:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from trainhooks import storage
 from trainhooks.errors import UsageError
@@ -109,6 +109,11 @@ class HookContext:
             return None
         return SaveTimes(saver.started_at, saver.stall_seconds, saver.is_busy)
 
+    @property
+    def save_seconds(self) -> float | None:
+        """How long this launch's latest finished save took until it was safe, if there is one."""
+        return None if (saver := self._saver()) is None else saver.save_seconds
+
     def request_save(
         self,
         reason: str = "hook",
@@ -209,7 +214,7 @@ class HookContext:
         self,
         resume_from: str | os.PathLike[str] | None = None,
         *,
-        resume: bool = True,
+        resume: bool | Literal["must"] = True,
         load_all_state: bool = True,
         strict: bool = True,
         model_weight_initializer: Callable[..., Any] | None = None,
@@ -222,7 +227,7 @@ class HookContext:
             raise UsageError("A run takes one LoadCheckpointHook.")
         source = None if resume_from is None else storage.resolve(resume_from)
         wishes.start = StartPolicy(
-            resume,
+            arguments.resume_mode(resume),
             source,
             load_all_state,
             strict,

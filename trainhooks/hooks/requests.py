@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from trainhooks.folder.retention import Policy
 from trainhooks.formats.manifest import Ranking, Retention
@@ -49,7 +49,7 @@ class RollbackRequest:
 class StartPolicy:
     """``LoadCheckpointHook`` describes each field."""
 
-    resume: bool = True
+    resume: bool | Literal["must"] = True
     resume_from: str | None = None
     load_all_state: bool = True
     strict: bool = True

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from trainhooks.errors import UsageError
 from trainhooks.hooks import arguments
 from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.hook import Hook
 
+# Another hook may make its own folder within the run's, and so at the mount point of a volume that is missing.
+_BEFORE_ALL = -1_000_000
+
 
 class LoadCheckpointHook(Hook):
     """Says what a run starts from while its folder has no checkpoint of its own.
 
     The run's own newest good checkpoint wins; else ``resume_from``, which is never modified; else the initializer.
-    With ``resume=False``, a folder that has checkpoints is refused. With ``strict=False``, keys and components that
-    only one side has are reported and not refused.
+    With ``resume=False``, a folder that has checkpoints is refused. With ``resume="must"``, one that has none is,
+    before anything is written: neither ``resume_from`` nor the initializer stands in for them. With ``strict=False``,
+    keys and components that only one side has are reported and not refused.
 
     ``load_all_state=False`` takes only the weights of ``resume_from``: the run's own checkpoints always load whole.
     ``model_weight_initializer`` is called with the model. ``initialize_after_preemption`` runs it before a resume too,
@@ -28,11 +32,11 @@ class LoadCheckpointHook(Hook):
     """
 
     priority = 90
-    """It runs after your own hooks, which have 50 unless you set another."""
+    """It runs after your own hooks, which have 50 unless you set another. With ``resume="must"`` it runs first."""
 
     def __init__(
         self,
-        resume: bool = True,
+        resume: bool | Literal["must"] = True,
         resume_from: str | os.PathLike[str] | None = None,
         load_all_state: bool = True,
         strict: bool = True,
@@ -40,7 +44,9 @@ class LoadCheckpointHook(Hook):
         initialize_after_preemption: bool | None = None,
         override: str | Sequence[str] | None = (),
     ) -> None:
-        self.resume = arguments.flag(resume, "resume")
+        self.resume = arguments.resume_mode(resume)
+        if self.resume == "must":
+            self.priority = _BEFORE_ALL
         self.resume_from = resume_from
         self.load_all_state = arguments.flag(load_all_state, "load_all_state")
         self.strict = arguments.flag(strict, "strict")

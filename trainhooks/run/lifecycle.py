@@ -23,7 +23,7 @@ from trainhooks.run import going_back
 from trainhooks.run.pitfalls import Pitfalls
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.recording import Past, Recorder
-from trainhooks.run.resume import Start, start
+from trainhooks.run.resume import Start, refuse_fresh_start, start
 from trainhooks.run.safe_points import Point, SafePoints
 from trainhooks.run.stages import Stages
 from trainhooks.saving.fork import inherit_best
@@ -181,7 +181,11 @@ class Launch:
     def _begin_hooks(self, stack: contextlib.ExitStack) -> None:
         for hook in self._stages.hooks:
             stack.callback(hook.close)
+            earlier = self._wishes.start
             hook.before_run(self.context)
+            # At once, since the next hook may write into the folder.
+            if (policy := self._wishes.start) is not None and policy is not earlier and policy.resume == "must":
+                self._ranks.on_leader(lambda: refuse_fresh_start(self.context.directory))
         self._wishes.has_started = True
 
     def _open_folder(self, directory: str, stack: contextlib.ExitStack) -> RunFolder:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from trainhooks import storage
 from trainhooks.errors import UsageError
+from trainhooks.folder.catalogue import scan
 from trainhooks.folder.ownership import adopted, folder_mark, latest_origin
 from trainhooks.folder.rollback import Decision
 from trainhooks.formats.manifest import Origin, Progress
@@ -41,6 +42,20 @@ class Start:
     own: bool
     # The checkpoint of another run whose whole state was loaded.
     parent: str | None = None
+
+
+def refuse_fresh_start(directory: str) -> None:
+    """For ``resume="must"``: raise unless the run has saved here. It only reads, and leaves damage to the load."""
+    if storage.kind(directory) != "folder":
+        found = "there is no such folder"
+    elif (catalogue := scan(directory)).damaged or not all(record.is_inherited for record in catalogue.records):
+        return
+    else:
+        found = "it holds no checkpoint of its own"
+    raise UsageError(
+        f"The run must resume from {directory}, and {found}. Nothing was changed. Check the path, and that its volume "
+        "is mounted. For a run's first launch, turn resume from 'must' to true."
+    )
 
 
 def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy, stack: contextlib.ExitStack) -> Start:

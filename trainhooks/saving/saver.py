@@ -100,6 +100,8 @@ class Saver:
         self._unsettled: list[str] = []
         # When the latest save began, on the monotonic clock, and how long it held up the training thread.
         self.started_at = self.stall_seconds = 0.0
+        # How long the latest save that was committed took, from its capture on.
+        self.save_seconds: float | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -191,6 +193,7 @@ class Saver:
         try:
             self._witness.before_commit()
             saved = self._commit(snapshot, name)
+            self.save_seconds = time.monotonic() - self.started_at
             self._witness.after_commit(saved)
             records = self._to.store.with_added(saved)
             if self._writer_ranks.is_leader:
