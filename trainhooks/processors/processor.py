@@ -30,6 +30,7 @@ from trainhooks.state.capture import capture
 from trainhooks.state.frozen_base import FrozenBase
 from trainhooks.state.live import LiveState
 from trainhooks.state.restore import LoadReport
+from trainhooks.state.stray_engines import refuse_stray_engines
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.tensors.names import unwrap
 from trainhooks.weights.frozen import (
@@ -97,7 +98,7 @@ class CheckpointProcessor:
         path, layout = _checked_prefix(self, prefix), layout_of(self)
         if isinstance(state, Snapshot):
             return layout.commit(state, path).checkpoint
-        live = live_state(state)
+        live = live_for(self, state)
         with _ranks_of(live, self) as ranks:
             if live.base is None:
                 note_base(self, live)
@@ -112,7 +113,7 @@ class CheckpointProcessor:
         or another tool's file. ``load_all_state=False`` takes the weights alone; ``strict=False`` allows keys and
         components that only one side has.
         """
-        live = live_state(state)
+        live = live_for(self, state)
         with _ranks_of(live, self) as ranks:
             if live.base is None and live.run.ranks is None:
                 note_base(self, live)
@@ -223,6 +224,13 @@ class CheckpointProcessor:
 def layout_of(processor: CheckpointProcessor) -> Layout:
     """How this kind of processor arranges its files. A kind with another layout registers it here."""
     return PairLayout(processor)
+
+
+@functools.singledispatch
+def live_for(processor: CheckpointProcessor, state: TrainingState) -> LiveState:
+    """The objects as this kind of processor sees them. A kind that serves an engine registers that here."""
+    refuse_stray_engines(live := live_state(state))
+    return live
 
 
 def note_base(processor: CheckpointProcessor, live: LiveState) -> None:

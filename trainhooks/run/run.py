@@ -16,7 +16,7 @@ from trainhooks import storage
 from trainhooks.errors import UsageError
 from trainhooks.formats.manifest import Progress
 from trainhooks.hooks import arguments
-from trainhooks.processors.processor import CheckpointProcessor
+from trainhooks.processors.processor import CheckpointProcessor, live_for
 from trainhooks.run.held_parameters import with_parameters
 from trainhooks.run.lifecycle import Launch
 from trainhooks.run.position import LoopPosition
@@ -82,7 +82,7 @@ class Run:
         self._stages = Stages(hooks)
         self._background = arguments.flag(background, "background")
         self._findings = Findings(audit)
-        self._position = LoopPosition(live_state(self._state))
+        self._position = LoopPosition(live_for(self._processor, self._state))
         self._stack = contextlib.ExitStack()
         self._open: Launch | None = None
         self._entered = False
