@@ -1,12 +1,15 @@
 import io
+import os
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 
 from tests.training import assert_same
 from trainhooks import storage
 from trainhooks.formats import torch_writer
+from trainhooks.saving.staging import HostBuffers
 
 
 def write(path, value):
@@ -53,3 +56,19 @@ def test_record_of_more_than_four_gibibytes(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.pth") as archive:
         assert archive.getinfo("archive/data/0").file_size == huge.nbytes
         assert archive.read("archive/data/1") == torch.arange(3).numpy().tobytes()
+
+
+def test_staged_tensors_reach_the_disk_from_where_they_lie_and_give_the_same_file(tmp_path, monkeypatch):
+    state = {name: torch.randn(size) for name, size in (("a", 1_500_001), ("small", 7), ("b", 2_000_000))}
+    write(tmp_path / "live.pth", state)
+    staged, real, sources = HostBuffers().copy(state), os.pwritev, []
+
+    def pwritev(descriptor, pieces, offset):
+        sources.extend(np.frombuffer(piece, np.uint8).ctypes.data for piece in pieces)
+        return real(descriptor, pieces, offset)
+
+    monkeypatch.setattr(os, "pwritev", pwritev)
+    write(tmp_path / "staged.pth", staged)
+    assert {staged["a"].data_ptr(), staged["b"].data_ptr()} <= set(sources)
+    assert (tmp_path / "staged.pth").read_bytes() == (tmp_path / "live.pth").read_bytes()
+    assert_same(torch.load(tmp_path / "staged.pth"), state)

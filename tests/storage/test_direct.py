@@ -2,6 +2,7 @@ import errno
 import fcntl
 import os
 import random
+import time
 
 import pytest
 import xxhash
@@ -71,3 +72,56 @@ def test_error_on_a_writer_thread_is_raised_and_the_old_file_stays(tmp_path, mon
     with pytest.raises(OSError, match="file: No space left"):
         write_in_odd_pieces(tmp_path / "file", DATA)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def lend_and_overwrite(path, parts):
+    """Each part is bytes to write, or where in the same memory to lend from. Returns what the file should hold."""
+    memory = direct.allocate(len(DATA))
+    memory[:] = DATA
+
+    def produce(file):
+        with file.borrowing() as lend:
+            for part in parts:
+                file.write(part) if isinstance(part, bytes) else lend(memoryview(memory)[part])
+        memory[:] = bytes(len(DATA))
+        file.write(b"end")
+
+    digest = storage.write(str(path), produce)
+    expected = b"".join(part if isinstance(part, bytes) else DATA[part] for part in parts) + b"end"
+    assert digest == storage.Digest(len(expected), xxhash.xxh3_128_hexdigest(expected))
+    return expected
+
+
+LENT = {
+    "all": [slice(None)],
+    "less than a block": [slice(1 << 20)],
+    "with gaps": [bytes(4096), slice(4096, 3_000_000), b"x" * (-3_000_000 % 4096), slice(8192, None)],
+    "unaligned in memory": [slice(64, None)],
+    "unaligned in the file": [b"x", slice(None)],
+}
+
+
+@pytest.mark.parametrize("most", [None, 1 << 20], ids=["slow writes", "short writes"])
+@pytest.mark.parametrize("parts", LENT.values(), ids=LENT)
+def test_lent_memory_is_on_its_way_to_disk_only_until_the_loan_ends(tmp_path, monkeypatch, parts, most):
+    real = os.pwrite
+
+    def pwritev(descriptor, pieces, offset):
+        time.sleep(0 if most else 0.01)
+        aligned = direct.allocate(BLOCK)
+        return real(descriptor, memoryview(aligned)[: aligned.write(b"".join(pieces)[:most])], offset)
+
+    monkeypatch.setattr(os, "pwritev", pwritev)
+    monkeypatch.setattr(os, "pwrite", lambda descriptor, data, offset: pwritev(descriptor, [data], offset))
+    expected = lend_and_overwrite(tmp_path / "file", parts)
+    assert (tmp_path / "file").read_bytes() == expected
+
+
+def test_error_in_writing_lent_memory_is_raised(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "pwritev", full)
+    with pytest.raises(OSError, match="file: No space left"):
+        lend_and_overwrite(tmp_path / "file", LENT["with gaps"])
+    assert not list(tmp_path.iterdir())

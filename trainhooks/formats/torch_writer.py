@@ -6,6 +6,7 @@ records with a vectorised CRC, and tags every tensor ``cpu`` so that the file op
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import io
 import pickle
@@ -18,9 +19,9 @@ import torch
 from zlib_ng import zlib_ng
 
 from trainhooks.compat.torch_tensors import pickled_parts, storage_id
-from trainhooks.storage.digest import CHUNK
+from trainhooks.storage.digest import CHUNK, HashingWriter
+from trainhooks.storage.direct import alignment_for
 
-_ALIGNMENT = 64
 _DEVICE_CHUNK = 32 << 20
 _ZIP32_LIMIT = 0xFFFFFFFF
 _FLAGS = 0x0808  # The sizes follow the data, and names are UTF-8.
@@ -38,8 +39,13 @@ def write(file: BinaryIO, value: object, content: Content = lambda storage: None
     archive = _Archive(file)
     archive.add_bytes("data.pkl", pickled.getvalue())
     archive.add_bytes("byteorder", sys.byteorder.encode())
-    for key, storage in pickler.storages.values():
-        archive.add(f"data/{key}", storage.nbytes(), content(storage) or _chunks(storage))
+    with file.borrowing() if isinstance(file, HashingWriter) else contextlib.nullcontext(file.write) as lend:
+        for key, storage in pickler.storages.values():
+            supplied = content(storage)
+            is_steady = not supplied and storage.device.type == "cpu"
+            archive.add(
+                f"data/{key}", storage.nbytes(), supplied or _chunks(storage), lend if is_steady else file.write
+            )
     archive.add_bytes("version", b"3\n")
     archive.close()
 
@@ -76,7 +82,7 @@ def _chunks(storage: torch.UntypedStorage) -> Iterator[memoryview]:
 
 
 class _Archive:
-    """An uncompressed zip whose records are aligned for memory mapping."""
+    """An uncompressed zip whose records are aligned for memory mapping, and the large ones for direct I/O."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -84,13 +90,13 @@ class _Archive:
         self._directory: list[bytes] = []
 
     def add_bytes(self, name: str, data: bytes) -> None:
-        self.add(name, len(data), [memoryview(data)])
+        self.add(name, len(data), [memoryview(data)], self._file.write)
 
-    def add(self, name: str, size: int, chunks: Iterable[memoryview]) -> None:
+    def add(self, name: str, size: int, chunks: Iterable[memoryview], write: Callable[[memoryview], object]) -> None:
         path = f"archive/{name}".encode()
         large = size >= _ZIP32_LIMIT
         extra = struct.pack("<HHQQ", 1, 16, 0, 0) if large else b""
-        padding = -(self._offset + 30 + len(path) + len(extra) + 4) % _ALIGNMENT
+        padding = -(self._offset + 30 + len(path) + len(extra) + 4) % alignment_for(size)
         extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
         unknown = _ZIP32_LIMIT if large else 0
         fields = (45, _FLAGS, 0, 0, _DATE, 0, unknown, unknown, len(path), len(extra))
@@ -99,7 +105,7 @@ class _Archive:
         crc = 0
         for chunk in chunks:
             crc = zlib_ng.crc32(chunk, crc)
-            self._file.write(chunk)
+            write(chunk)
         trailer = struct.pack("<4sIQQ" if large else "<4s3I", b"PK\7\x08", crc, size, size)
         self._file.write(trailer)
         self._directory.append(_directory_entry(path, crc, size, self._offset))

@@ -6,25 +6,29 @@ import contextlib
 import ctypes
 import logging
 import mmap
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainhooks.compat.training import with_local_part
 from trainhooks.formats import plain
 from trainhooks.saving.memory import available_bytes
-from trainhooks.storage.direct import allocate
-from trainhooks.tensors.identity import is_dense, is_dtensor, local_part
+from trainhooks.storage.direct import alignment_for, allocate
+from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part
 from trainhooks.tensors.subclasses import host_copy, is_wrapper, map_inner
 
 log = logging.getLogger(__name__)
 
-_ALIGNMENT = 64
 # The copy may take this share of the memory that is free: the job's own use moves too.
 _SHARE_OF_FREE = 0.8
 # Room for small state to grow without a new allocation. Pages that are never touched cost nothing.
 _SLACK = 4 << 20
+# Ahead of need, less is taken: the job's own use may be far from its peak.
+_SHARE_AHEAD = 0.4
+_TOUCHED_AT_ONCE = 8 << 20
 
 _Layout = list[tuple[torch.Size, torch.dtype, tuple[int, ...]]]
 
@@ -42,9 +46,29 @@ class HostBuffers:
         self._pinned_at: int | None = None
         self._layout: _Layout = []
         self._buffers: list[torch.Tensor] = []
+        self._toucher: threading.Thread | None = None
+        self._needed = threading.Event()
 
-    def copy(self, tree: Any) -> Any:
-        """The tree with its values as of now, good until the next call. Tied tensors stay tied."""
+    def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Have a thread bring in the pages for a copy of these: that is most of what a first copy costs."""
+        sizes = {identity(item): item.nbytes for item in tensors if is_dense(item) or is_dtensor(item)}
+        size = _offsets(sizes.values())[-1]
+        if self._memory is not None or size < _TOUCHED_AT_ONCE:
+            return
+        with contextlib.suppress(NoRoomError):
+            self._memory = self._allocate(size + _SLACK, _SHARE_AHEAD)
+            self._needed.clear()
+            arguments = self._memory, size, self._needed
+            self._toucher = threading.Thread(target=_touch, args=arguments, name="trainhooks-pages", daemon=True)
+            self._toucher.start()
+
+    def copy(
+        self, tree: Any, later: Callable[[torch.Tensor, torch.Tensor], bool] = lambda source, buffer: False
+    ) -> Any:
+        """The tree with its values as of now, good until the next call. Tied tensors stay tied.
+
+        ``later`` may take on the filling of a buffer, and then returns True.
+        """
         slots: dict[Hashable, int] = {}
         slot_of: dict[int, int] = {}
         sources: list[torch.Tensor] = []
@@ -75,12 +99,14 @@ class HostBuffers:
         with torch.inference_mode(False), torch.no_grad():
             self._arrange(sources, layout, gpu=next(iter(gpus), None))
             for buffer, source in zip(self._buffers, sources, strict=True):
-                buffer.copy_(source, non_blocking=source.is_cuda)
+                if not later(source, buffer):
+                    buffer.copy_(source, non_blocking=source.is_cuda)
             for device in gpus:
                 torch.cuda.synchronize(device)
             return plain.map_tensors(tree, copied)
 
     def release(self) -> None:
+        self._stop_touching()
         if self._pinned_at is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
         # The block is unmapped when the last tensor that views it is gone.
@@ -89,24 +115,31 @@ class HostBuffers:
     def _arrange(self, sources: Sequence[torch.Tensor], layout: _Layout, *, gpu: torch.device | None) -> None:
         if layout == self._layout:
             return
-        sizes = [-(-source.nbytes // _ALIGNMENT) * _ALIGNMENT for source in sources]
-        if self._memory is None or len(self._memory) < sum(sizes):
-            self._memory = self._allocate(sum(sizes) + _SLACK)
-            if gpu is not None:
-                self._pin(self._memory, gpu)
-        self._layout, self._buffers, offset = layout, [], 0
-        for source, size in zip(sources, sizes, strict=True):
+        self._stop_touching()
+        *offsets, size = _offsets(source.nbytes for source in sources)
+        is_new = not self._layout
+        if self._memory is None or len(self._memory) < size:
+            self._memory, is_new = self._allocate(size + _SLACK, _SHARE_OF_FREE), True
+        if is_new and gpu is not None and self._pinned_at is None:
+            self._pin(self._memory, gpu)
+        self._layout, self._buffers = layout, []
+        for source, offset in zip(sources, offsets, strict=True):
             # Each buffer is a storage of its own, so that a file takes only the tensors that it holds.
             flat = torch.frombuffer(self._memory, dtype=source.dtype, count=source.numel(), offset=offset)
             # The same order in memory makes the copy one transfer, with no staging on the device.
             strides = source.stride() if source.is_contiguous() else torch.empty_like(source, device="meta").stride()
             self._buffers.append(flat.as_strided(source.shape, strides))
-            offset += size
 
-    def _allocate(self, size: int) -> mmap.mmap:
+    def _stop_touching(self) -> None:
+        if self._toucher is not None:
+            self._needed.set()
+            self._toucher.join()
+            self._toucher = None
+
+    def _allocate(self, size: int, share: float) -> mmap.mmap:
         self.release()
         free = available_bytes()
-        if size * self._sharers > free * _SHARE_OF_FREE:
+        if size * self._sharers > free * share:
             raise NoRoomError(
                 f"a copy of the state needs {size * self._sharers >> 20} MiB, and {free >> 20} MiB are free"
             )
@@ -126,3 +159,21 @@ class HostBuffers:
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=gpu)
         log.warning("Could not pin %d MiB of host memory, so copies from the GPU are slower.", len(memory) >> 20)
+
+
+def _offsets(sizes: Iterable[int]) -> list[int]:
+    """Where each tensor begins, aligned as it will be in its file; and last, where they end."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(end + -end % alignment_for(size))
+        end = offsets[-1] + size
+    return [*offsets, end]
+
+
+def _touch(memory: mmap.mmap, size: int, needed: threading.Event) -> None:
+    pages = np.frombuffer(memory, np.uint8, size)
+    for start in range(0, size, _TOUCHED_AT_ONCE):
+        if needed.is_set():
+            return
+        # NumPy lets other threads run during the page faults.
+        pages[start : start + _TOUCHED_AT_ONCE : mmap.PAGESIZE] = 0

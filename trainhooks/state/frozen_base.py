@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ from trainhooks.weights.mismatches import summarise
 from trainhooks.weights.patterns import matching_names
 
 _SPARE_BYTES = 64 << 20
+
+# Gets a tensor's name, the tensor and the fingerprint that it should have. True is a promise to check that before
+# the commit, on the values of this moment.
+CheckLater = Callable[[str, Any, str], bool]
 
 
 class FrozenBase:
@@ -36,15 +40,20 @@ class FrozenBase:
         }
         self._model = model
         self._originals: dict[str, torch.Tensor] | None = None
+        self._loaded: set[str] = set()
 
-    def unchanged(self, weights: Mapping[str, Any], ranks: Ranks) -> dict[str, str]:
+    def never_loaded(self) -> set[str]:
+        """The names that no checkpoint has given new values."""
+        return self.fingerprints.keys() - self._loaded
+
+    def unchanged(self, weights: Mapping[str, Any], ranks: Ranks, later: CheckLater | None = None) -> dict[str, str]:
         """The fingerprints of the tensors that every rank still holds as they were. Only those may be left out."""
         now: dict[object, str] = {}
         changed = []
         for name, before in self._local.items():
-            key = identity(weights.get(name))
+            key = identity(value := weights.get(name))
             if key not in now:
-                now[key] = local_fingerprint(weights.get(name))
+                now[key] = before if later and later(name, value, before) else local_fingerprint(value)
             if now[key] != before:
                 changed.append(name)
         anywhere = {name for names in ranks.gather_all(changed) for name in names}
@@ -61,19 +70,24 @@ class FrozenBase:
             if sizes[name] <= spare:
                 spare -= sizes[name]
                 chosen.append(name)
-        self.before_changing(chosen)
+        self._keep(chosen)
         frozen = {name: value for name, value in unwrapped_parameters(self._model).items() if name in sizes}
 
         def before_step(*_: object) -> None:
             if thawed := [name for name, value in frozen.items() if value.requires_grad]:
-                self.before_changing(thawed)
+                self._keep(thawed)
                 for name in thawed:
                     del frozen[name]
 
         for optimizer in optimizers:
             stack.callback(optimizer.register_step_pre_hook(before_step).remove)
 
-    def before_changing(self, names: Iterable[str]) -> None:
+    def before_changing(self, names: Collection[str]) -> None:
+        """Call before a load gives these tensors new values."""
+        self._loaded.update(names)
+        self._keep(names)
+
+    def _keep(self, names: Iterable[str]) -> None:
         if self._originals is None:
             return
         wanted = [name for name in names if name in self.fingerprints and name not in self._originals]

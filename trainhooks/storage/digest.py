@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -11,6 +13,7 @@ import xxhash
 
 from trainhooks.errors import TrainhooksError
 from trainhooks.storage.backend import Sink
+from trainhooks.storage.direct import DirectWriter
 
 # Small enough to stay in the processor's cache between the passes over it.
 CHUNK = 2 << 20
@@ -44,6 +47,18 @@ class HashingWriter(io.RawIOBase):
         return self._size
 
     def write(self, data: Any, /) -> int:
+        return self._pass_on(self._sink.write, data)
+
+    @contextlib.contextmanager
+    def borrowing(self) -> Iterator[Callable[[memoryview], object]]:
+        """Gives a ``write`` for memory that stays as it is until the block ends, which a local disk need not copy."""
+        if not isinstance(sink := self._sink, DirectWriter):
+            yield self.write
+            return
+        yield lambda data: self._pass_on(sink.borrow, data)
+        sink.give_back()
+
+    def _pass_on(self, write: Callable[[memoryview], object], data: Any) -> int:
         view = memoryview(data)
         if not view.nbytes:
             return 0
@@ -54,7 +69,7 @@ class HashingWriter(io.RawIOBase):
                     raise WriteCancelledError("The save was cancelled.")
                 chunk = view[start : start + CHUNK]
                 self._hash.update(chunk)
-                self._sink.write(chunk)
+                write(chunk)
         except Exception as error:
             self.failure = self.failure or error
             raise

@@ -13,9 +13,19 @@ import queue
 import threading
 import weakref
 
+import numpy as np
+
+# Direct I/O takes whole pages, from a page's start in memory to a page's start in the file.
+PAGE = 4096
 _BLOCK = 4 << 20
+_LARGE = 256 << 10
 _WRITERS = 3
 _blocks: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def alignment_for(size: int) -> int:
+    """Where a tensor of so many bytes starts, in memory and in a file. A large one then goes to disk with no copy."""
+    return PAGE if size >= _LARGE else 64
 
 
 def allocate(size: int) -> mmap.mmap:
@@ -47,9 +57,12 @@ class DirectWriter:
         self._descriptor = descriptor
         self._block = allocate(_BLOCK)
         self._filled = 0
+        # The caller's memory that stands in for parts of the block, by where each begins.
+        self._lent: dict[int, memoryview] = {}
+        self._has_borrowed = False
         self._offset = 0
         self._direct = False
-        self._full: queue.SimpleQueue[tuple[mmap.mmap, int] | None] = queue.SimpleQueue()
+        self._full: queue.SimpleQueue[tuple[mmap.mmap, list[memoryview], int] | None] = queue.SimpleQueue()
         self._free: queue.SimpleQueue[mmap.mmap] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._error: BaseException | None = None
@@ -57,19 +70,37 @@ class DirectWriter:
     def write(self, data: memoryview, /) -> None:
         while data:
             count = min(len(data), _BLOCK - self._filled)
-            self._block[self._filled : self._filled + count] = data[:count]
-            self._filled += count
+            self._put(self._filled, data[:count])
+            self._advance(count)
             data = data[count:]
-            if self._filled == _BLOCK:
-                self._hand_over()
+
+    def borrow(self, data: memoryview, /) -> None:
+        """As ``write``, with no copy of aligned pages. They must stay as they are until ``give_back`` has returned."""
+        if len(data) >= _LARGE and not self._filled % PAGE and not np.frombuffer(data, np.uint8).ctypes.data % PAGE:
+            self._has_borrowed = True
+            while count := min(len(data) - len(data) % PAGE, _BLOCK - self._filled):
+                self._lent[self._filled] = data[:count]
+                self._advance(count)
+                data = data[count:]
+        self.write(data)
+
+    def give_back(self) -> None:
+        while self._lent:
+            self._put(*self._lent.popitem())
+        if self._has_borrowed:
+            self._has_borrowed = False
+            # Once every block is free, no write is under way.
+            for block in [self._free.get() for _ in self._threads]:
+                self._free.put(block)
 
     def finish(self) -> None:
+        self.give_back()
         self.stop()
         if self._error is not None:
             raise self._error
         if self._direct:
             self._set_direct(False)  # The tail is not a whole number of sectors.
-        self._write_at(memoryview(self._block)[: self._filled], self._offset)
+        self._write_at([memoryview(self._block)[: self._filled]], self._offset)
 
     def stop(self) -> None:
         for _ in self._threads:
@@ -77,6 +108,18 @@ class DirectWriter:
         for thread in self._threads:
             thread.join()
         self._threads = []
+
+    def _put(self, start: int, data: memoryview) -> None:
+        if len(data) < _LARGE:
+            self._block[start : start + len(data)] = data
+        else:
+            # NumPy lets other threads run meanwhile.
+            np.frombuffer(self._block, np.uint8, len(data), start)[:] = np.frombuffer(data, np.uint8)
+
+    def _advance(self, count: int) -> None:
+        self._filled += count
+        if self._filled == _BLOCK:
+            self._hand_over()
 
     def _hand_over(self) -> None:
         if self._error is not None:
@@ -88,32 +131,41 @@ class DirectWriter:
                 thread = threading.Thread(target=self._drain, name="trainhooks-disk", daemon=True)
                 thread.start()
                 self._threads.append(thread)
-        self._full.put((self._block, self._offset))
-        self._offset += _BLOCK
+        own, pieces, end = memoryview(self._block), [], 0
+        for start, lent in self._lent.items():
+            pieces += [own[end:start], lent]
+            end = start + len(lent)
+        self._full.put((self._block, [*pieces, own[end:]], self._offset))
+        self._offset, self._lent = self._offset + _BLOCK, {}
         self._block, self._filled = self._free.get(), 0
 
     def _drain(self) -> None:
         while (job := self._full.get()) is not None:
-            block, offset = job
+            block, pieces, offset = job
             try:
                 if self._error is None:
-                    self._write_at(memoryview(block), offset)
+                    self._write_at(pieces, offset)
             except BaseException as error:
                 self._error = error
             self._free.put(block)
 
-    def _write_at(self, data: memoryview, offset: int) -> None:
-        while data:
+    def _write_at(self, pieces: list[memoryview], offset: int) -> None:
+        while pieces := [piece for piece in pieces if piece]:
             was_direct = self._direct
             try:
-                count = os.pwrite(self._descriptor, data, offset)
+                if len(pieces) == 1:
+                    count = os.pwrite(self._descriptor, pieces[0], offset)
+                else:
+                    count = os.pwritev(self._descriptor, pieces, offset)
             except OSError as error:
                 # Some mounts accept the flag and then refuse the write.
                 if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP) or not was_direct:
                     raise
                 self._set_direct(False)
             else:
-                data, offset = data[count:], offset + count
+                offset += count
+                for index, piece in enumerate(pieces):
+                    pieces[index], count = piece[count:], max(count - len(piece), 0)
 
     def _set_direct(self, on: bool) -> None:
         direct = getattr(os, "O_DIRECT", 0)

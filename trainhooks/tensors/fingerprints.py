@@ -33,8 +33,9 @@ import torch
 import xxhash
 from torch.nn.parameter import is_lazy
 
+from trainhooks.compat.lazy_copies import readable
 from trainhooks.errors import UsageError
-from trainhooks.tensors.identity import identity, is_dtensor, local_part
+from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part
 
 _CHUNK_BYTES = 16 << 20
 
@@ -131,7 +132,9 @@ def _tensor_fingerprint(tensor: torch.Tensor, items: Callable[[str, Iterable[Any
 
 def _chunks(tensor: torch.Tensor) -> Iterator[Any]:
     """The bytes in row-major order, in pieces small enough to copy from a device or out of a strided view."""
-    if tensor.nbytes > _CHUNK_BYTES:
+    if is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        yield readable(tensor) if tensor.numel() else b""
+    elif tensor.nbytes > _CHUNK_BYTES:
         rows = _CHUNK_BYTES // (tensor.nbytes // len(tensor))
         for part in tensor.split(rows) if rows else tensor.unbind():
             yield from _chunks(part)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
+from trainhooks.compat.threads import on_one_core
 from trainhooks.tensors.fingerprints import fingerprint
 from trainhooks.tensors.identity import is_dense, local_part
 
@@ -16,6 +17,7 @@ _SAMPLED_VALUES = 256
 _CAST_AT_ONCE = 1 << 22
 
 
+@on_one_core()
 def is_finite(weights: Mapping[str, Any], buffers: Container[str]) -> bool:
     """No NaN anywhere, and no infinity outside buffers, where masks and observers hold it on purpose."""
     for name, value in weights.items():
