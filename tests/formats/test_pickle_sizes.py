@@ -19,9 +19,12 @@ def test_a_sound_pickle_passes_until_its_last_byte_is_cut_off(protocol):
     ("pickled", "cause"),
     [
         (b"\x80\x04}r\x00\x00\x00\x01.", "memo index"),
+        (b"\x80\x02" + b"N0" * 40_000 + b"}r\x00\x00\x02\x00.", "memo index"),
+        (b"\x80\x02\x82\x01.", "extension code"),
         (b"}p16777216\n.", "memo index"),
         (b"\x80\x05\x96\x00\x00\x00\x01\x00\x00\x00\x00.", "only 1 remain"),
     ],
+    ids=lambda value: value if isinstance(value, str) else len(value),
 )
 def test_a_damaged_size_in_dcp_metadata_is_refused_before_memory_is_taken_for_it(pickled, cause):
     with pytest.raises(DamageError, match=cause):

@@ -4,7 +4,6 @@ import io
 import mmap
 import pickle
 import re
-import struct
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,14 +15,14 @@ from trainhooks import storage
 from trainhooks.compat import placeholders
 from trainhooks.compat.versions import DTYPE_NAME, newer_torch_needed
 from trainhooks.errors import DamageError, FormatError, TrainhooksError
-from trainhooks.formats.window import is_on_disk, unreadable, window
+from trainhooks.formats import torch_reader
+from trainhooks.formats.torch_reader import MEMBER_HEADER
+from trainhooks.formats.window import is_on_disk, size_of, unreadable, window
 from trainhooks.wording import argument
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_PREAMBLE_PICKLES = 3
 _FOLDER_FLAG = 0x10
-# It ends with the lengths of the name and the padding that lie between it and the content.
-_MEMBER_HEADER = struct.Struct("<26xHH")
 
 
 def read(
@@ -56,6 +55,9 @@ def read(
         and all(member.compress_type == zipfile.ZIP_STORED for member in members)
         and torch.serialization.get_default_mmap_options() != mmap.MAP_SHARED
     )
+    if mapped and not foreign:
+        with suppress(torch_reader.UnusualError):
+            return torch_reader.read(storage.reopenable_path(file), size_of(file), members)
     try:
         try:
             return _load(file, name, trusted, mapped)
@@ -141,7 +143,7 @@ def _pickled_globals(file: BinaryIO, name: str, is_zip: bool) -> placeholders.Gl
     if member.compress_type != zipfile.ZIP_STORED:
         return placeholders.Globals(found.containers)
     with window(file, name, member.header_offset) as view:
-        start = member.header_offset + _MEMBER_HEADER.size + sum(_MEMBER_HEADER.unpack(view.read(_MEMBER_HEADER.size)))
+        start = member.header_offset + MEMBER_HEADER.size + sum(MEMBER_HEADER.unpack(view.read(MEMBER_HEADER.size)))
     return placeholders.Globals(found.containers, {start + at: byte for at, byte in found.disguises.items()})
 
 

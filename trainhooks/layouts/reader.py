@@ -47,7 +47,7 @@ class Reader:
         mapped: bool = True,
     ) -> None:
         self.record = record
-        self._files, self._sharded = Files(record, stack), is_sharded(record)
+        self._files, self._sharded = Files(record, stack, mapped=mapped), is_sharded(record)
         self._read = functools.partial(_read, self._files, codec, trusted=trusted, mapped=mapped)
         self._trainer_suffix = trainer_state_suffix(record)
 

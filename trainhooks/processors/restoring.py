@@ -7,6 +7,7 @@ import errno
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -25,9 +26,11 @@ from trainhooks.layouts.reader import Reader
 from trainhooks.layouts.sharded import is_sharded
 from trainhooks.ranks import Ranks
 from trainhooks.state import foreign
+from trainhooks.state.collector import collector_paused
 from trainhooks.state.fitting import owned_copy
 from trainhooks.state.restore import LoadReport, Restore, needs_every_rank
 from trainhooks.state.training import TrainingState, live_state
+from trainhooks.tensors.cloning import cloning_on_every_core
 from trainhooks.tensors.identity import is_dtensor
 from trainhooks.tensors.names import unwrapped_state_dict
 from trainhooks.weights.reading import load_weights
@@ -67,7 +70,7 @@ class Load:
     def _checkpoint(self, record: Record) -> LoadReport:
         live, ranks = live_state(self.state), self.ranks
         restore = Restore(live, ranks, record.path, self.strict)
-        with contextlib.ExitStack() as stack, restore.undo:
+        with collector_paused(), contextlib.ExitStack() as stack, restore.undo:
             reader = Reader(record, stack, self.codec)
             reader.open_everywhere(ranks, all_state=self.all_state)
             weights = ranks.together(
@@ -131,7 +134,8 @@ def _with_all_ranks(pair: CopiedPair, stored: StoredState) -> StoredState:
 
 def _fitted_trainer_state(reader: Reader, restore: Restore) -> StoredState:
     if not is_sharded(reader.record):
-        return restore.fitted(reader.trainer_state(), owned_copy)
+        with cloning_on_every_core() as clone:
+            return restore.fitted(reader.trainer_state(), partial(owned_copy, clone=clone))
     shards = reader.shards(TRAINER_STATE)
 
     def fit(tensor: torch.Tensor, receiver: torch.Tensor | None) -> torch.Tensor:

@@ -82,10 +82,14 @@ def fitted(stored: StoredState, live: LiveState, fit: Fit) -> StoredState:
     )
 
 
-def owned_copy(tensor: torch.Tensor, receiver: torch.Tensor | None = None) -> torch.Tensor:
+def owned_copy(
+    tensor: torch.Tensor,
+    receiver: torch.Tensor | None = None,
+    clone: Callable[[torch.Tensor], torch.Tensor] = quick_clone,
+) -> torch.Tensor:
     """A tensor that no longer depends on the file: objects keep the tensors that they are given."""
     if not is_dtensor(receiver):
-        return quick_clone(tensor)
+        return clone(tensor)
     if tensor.shape == receiver.shape:
         sharded: torch.Tensor = like(tensor, receiver)
         return sharded
