@@ -14,7 +14,8 @@ import torch.distributed as dist
 import trainhooks as th
 from tests.ranks.jobs import Gathered, Replicated, Seen, Sharded, bare, from_all
 from tests.training import StopAt, assert_same, flip_bit, names
-from trainhooks import ranks, storage
+from trainhooks import storage
+from trainhooks.ranks import contact
 
 pytestmark = pytest.mark.ranks(2)
 both_layouts = pytest.mark.parametrize("kind", [Replicated, Sharded])
@@ -218,7 +219,7 @@ def test_a_processor_call_on_one_rank_alone_is_an_error_on_all(folder, rank):
 
 
 def test_a_long_wait_says_where(folder, rank, monkeypatch, caplog):
-    monkeypatch.setattr(ranks, "_PATIENCE", timedelta(milliseconds=1))
+    monkeypatch.setattr(contact, "_PATIENCE", timedelta(milliseconds=1))
 
     def linger(_):
         while not (folder / "warned").exists():
@@ -229,7 +230,7 @@ def test_a_long_wait_says_where(folder, rank, monkeypatch, caplog):
             (folder / "warned").touch()
         return True
 
-    monkeypatch.setattr(ranks.log, "filters", [tell])
+    monkeypatch.setattr(contact.log, "filters", [tell])
     assert Replicated(folder).train(1, [At(2 if rank == 1 else None, linger)]).run.progress.step == 3
 
 

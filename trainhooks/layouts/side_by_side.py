@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from trainhooks.storage.digest import WriteCancelledError
+from trainhooks.threads import in_thread
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -20,15 +21,16 @@ def side_by_side(first: Callable[[], A], second: Callable[[], B], cancelled: thr
         if done.exception() is not None:
             cancelled.set()
 
-    with ThreadPoolExecutor(2, thread_name_prefix="trainhooks-write") as pool:
-        one, two = pool.submit(first), pool.submit(second)
-        for future in (one, two):
+    one, two = in_thread(first, "write"), in_thread(second, "write")
+    both: list[Future[Any]] = [one, two]
+    try:
+        for future in both:
             future.add_done_callback(stop_the_other)
-        try:
-            errors = [error for error in (one.exception(), two.exception()) if error is not None]
-        except BaseException:
-            cancelled.set()
-            raise
+        errors = [error for error in (one.exception(), two.exception()) if error is not None]
+    except BaseException:
+        cancelled.set()
+        wait(both)
+        raise
     if errors:
         raise next((error for error in errors if not isinstance(error, WriteCancelledError)), errors[0])
     return one.result(), two.result()

@@ -233,7 +233,9 @@ def _close_saver(saver: Saver, error: BaseException | None) -> None:
     aborted = is_abort(error)
     if isinstance(error, KeyboardInterrupt) and saver.is_busy and not aborted:
         log.warning("Waiting for the save in flight. Another Ctrl-C drops it.")
-    failure = saver.close(cancel=aborted)
+    elif isinstance(error, Exception) and saver.is_busy:
+        log.error("Waiting for the save in flight, before raising %s: %s", type(error).__name__, error)
+    failure = saver.close(cancel=aborted, has_failed=isinstance(error, Exception))
     if failure is None or failure is error:
         return
     if error is None or (isinstance(error, SystemExit) and not error.code):

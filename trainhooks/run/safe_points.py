@@ -17,7 +17,8 @@ from trainhooks.run.going_back import decide
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.recording import Recorder
 from trainhooks.run.stages import Stages
-from trainhooks.saving.saver import Outcome, SaveOrder, Saver
+from trainhooks.saving.flight import Outcome
+from trainhooks.saving.saver import SaveOrder, Saver
 from trainhooks.state.audit.findings import Findings
 from trainhooks.state.training import numeric_metrics
 
@@ -144,6 +145,8 @@ class SafePoints:
         if failure:
             saves.append(SaveRequest("error", optimizers=True, tolerated=0))
         last_chance = [SaveRequest(PREEMPTION, optimizers=True, tolerated=0)] if interruption else []
+        if interruption and (saves or position.unsaved):
+            self._saver.make_way()
         earlier = self._settle(forgive=interruption is not None)
         try:
             self._announce(earlier)

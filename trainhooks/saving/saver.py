@@ -6,10 +6,9 @@ import contextlib
 import gc
 import logging
 import socket
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -20,20 +19,26 @@ from trainhooks.folder.catalogue import Checkpoint, Record
 from trainhooks.folder.commit import NameTakenError
 from trainhooks.folder.ownership import name_for
 from trainhooks.folder.retention import best_scores
+from trainhooks.folder.worth import Worth, worth_of
 from trainhooks.formats.manifest import Origin
 from trainhooks.layouts.reader import warn_if_unreadable
 from trainhooks.layouts.snapshot import Occasion, Snapshot
 from trainhooks.processors.processor import layout_of
 from trainhooks.ranks import Ranks, RanksError
+from trainhooks.saving.flight import Flight, Outcome
 from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.staging import HostBuffers, NoRoomError
 from trainhooks.saving.tidying import settled
 from trainhooks.state.capture import capture
 from trainhooks.state.training import TrainingState, live_state
+from trainhooks.storage.digest import WriteCancelledError
+from trainhooks.threads import in_thread
 
 log = logging.getLogger(__name__)
 
 _MAX_VARIANTS = 100
+# How long a job that has an error of its own waits for a save whose files have stopped moving.
+_LAST_PATIENCE = 45.0
 
 
 @dataclass(frozen=True)
@@ -46,15 +51,6 @@ class SaveOrder:
     optimizers: bool = True
     tolerated: int = 0
     urgent: bool = False
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The folder's records after a save. It has both ``saved`` and an ``error`` if the tidying failed."""
-
-    records: list[Record]
-    saved: Record | None
-    error: Exception | None = None
 
 
 class Witness(Protocol):
@@ -89,12 +85,9 @@ class Saver:
         sharers = ranks.gather_all(host := socket.gethostname()).count(host) if self._layout.is_sharded else 1
         self.is_background = background
         self._buffers = HostBuffers(sharers) if background else None
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="trainhooks-save")
-        # The save that was started and is yet to be settled, as it will be listed.
-        self.in_flight: Record | None = None
-        self._outcome: Future[Outcome] = Future()
-        self._cancelled = threading.Event()
-        self._tolerated = self._failures = 0
+        # The save that was started and is yet to be settled.
+        self.in_flight: Flight | None = None
+        self._failures = 0
         self._has_saved = False
         # The prefixes of failed saves, under which the disk may differ from the records.
         self._unsettled: list[str] = []
@@ -105,12 +98,13 @@ class Saver:
 
     @property
     def is_busy(self) -> bool:
-        return self.in_flight is not None and not self._outcome.done()
+        return self.in_flight is not None and self.in_flight.is_busy
 
     @property
     def records(self) -> list[Record]:
         """The folder's checkpoints, with the one in flight."""
-        return self._to.store.records if self.in_flight is None else self._to.store.with_added(self.in_flight)
+        store = self._to.store
+        return store.records if self.in_flight is None else store.with_added(self.in_flight.draft)
 
     def start(self, order: SaveOrder) -> None:
         """Capture the state and set it on its way. The save before it has been settled."""
@@ -122,43 +116,61 @@ class Saver:
             staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
             # The original is freed before the writer starts: freeing a tensor gives up the GIL.
             snapshot = staged or snapshot
-        draft = Record(storage.join(self._to.store.directory, name), snapshot.manifest())
-        self._cancelled, self._tolerated = snapshot.cancelled, order.tolerated
+        manifest = replace(snapshot.manifest(), origin=replace(self.origin, name=name))
+        draft = Record(storage.join(self._to.store.directory, name), manifest)
+        write, outcome = partial(self._write, snapshot, name, order.tolerated), Future[Outcome]()
         if staged is None:
-            outcome = self._write(snapshot, name)
-            self._outcome = Future()
-            self._outcome.set_result(outcome)
+            outcome.set_result(write())
         else:
-            self._outcome = self._writer.submit(self._write, snapshot, name)
-        self.in_flight = draft
+            outcome = in_thread(write, "save")
+        self.in_flight = Flight(draft, outcome, snapshot.cancelled, self._writer_ranks, order.tolerated)
         self.stall_seconds = time.monotonic() - self.started_at
+
+    def make_way(self) -> None:
+        """An urgent save is to follow. Give up the one in flight if it is slow, and that one will do as well."""
+        if (flight := self.in_flight) is not None:
+            worth = self._ranks.on_leader(partial(self._worth, flight.draft))
+            if worth <= Worth.PASSING:
+                flight.abandon_if_slow()
 
     def settle(self, *, forgive: bool = False) -> Outcome:
         """Wait for the save in flight. The outcome has an error only if that has to end the run."""
-        assert self.in_flight is not None
-        self._outcome.exception()  # A Ctrl-C during this wait leaves the save in flight.
-        name, self.in_flight, future, self._outcome = self.in_flight.name, None, self._outcome, Future()
-        outcome = future.result()
+        flight = self.in_flight
+        assert flight is not None
+        # A Ctrl-C during this wait leaves the save in flight.
+        if not flight.ends(self._ranks.timeout):
+            raise flight.failure()
+        self.in_flight, name, outcome = None, flight.draft.name, flight.outcome.result()
         self._to.store.records = outcome.records
+        if isinstance(outcome.error, WriteCancelledError):
+            if not flight.is_abandoned:
+                return replace(outcome, error=flight.failure())
+            log.info("Gave up the slow save of %s, to make way for a newer one.", name)
+            return replace(outcome, error=None)
         self._failures = 0 if outcome.error is None else self._failures + 1
-        if not isinstance(outcome.error, StorageError) or not (forgive or self._failures <= self._tolerated):
+        if not isinstance(outcome.error, StorageError) or not (forgive or self._failures <= flight.tolerated):
             return outcome
         log.warning("%s was not saved (%d in a row). %s", name, self._failures, outcome.error)
         return replace(outcome, error=None)
 
-    def close(self, *, cancel: bool) -> BaseException | None:
+    def close(self, *, cancel: bool, has_failed: bool) -> BaseException | None:
         """Wait, or ``cancel``, and free the buffers. Local. Returns an error that nobody has seen yet."""
+        flight, self.in_flight = self.in_flight, None
         try:
-            if self.in_flight is None or cancel:
+            if flight is None or cancel:
                 return None
-            return self._outcome.exception() or self._outcome.result().error
+            if not flight.ends(_LAST_PATIENCE if has_failed else self._ranks.timeout):
+                return flight.failure()
+            return flight.outcome.exception() or flight.outcome.result().error
         finally:
             # The folder's lock and the buffers must outlast the writer, even after a Ctrl-C during the wait.
-            self._cancelled.set()
-            self._writer.shutdown()
-            self.in_flight, self._outcome = None, Future()
-            if self._buffers is not None:
+            if flight is not None and not flight.outcome.done() and not flight.stops():
+                self._to.store.stay_locked_until(flight.outcome)
+            elif self._buffers is not None:
                 self._buffers.release()
+
+    def _worth(self, draft: Record) -> Worth:
+        return worth_of(self.records, self._to.rules, self._to.policy)[draft.path]
 
     def _capture(self, order: SaveOrder, name: str) -> Snapshot:
         state, to = self._state, self._to
@@ -188,10 +200,10 @@ class Saver:
             self._buffers = None
             return None
 
-    def _write(self, snapshot: Snapshot, name: str) -> Outcome:
+    def _write(self, snapshot: Snapshot, name: str, tolerated: int) -> Outcome:
         saved, records, began = None, self._to.store.records, time.perf_counter()
         try:
-            self._witness.before_commit()
+            self._writer_ranks.together(self._witness.before_commit)
             saved = self._commit(snapshot, name)
             self.save_seconds = time.monotonic() - self.started_at
             self._witness.after_commit(saved)
@@ -204,7 +216,7 @@ class Saver:
             records = self._settled(records)
             return Outcome(self._to.tidy(records, self._writer_ranks), saved)
         except Exception as error:
-            if self._tolerated and isinstance(error, StorageError):
+            if tolerated and isinstance(error, StorageError):
                 # The run may go on. If the ranks have lost each other, its next collective says so.
                 with contextlib.suppress(RanksError):
                     records = self._settled(records)
@@ -219,7 +231,7 @@ class Saver:
             try:
                 checkpoint = self._writer_ranks.together(partial(self._to.processor.save_checkpoints, named, prefix))
                 return _record_of(checkpoint, snapshot)
-            except StorageError:
+            except (StorageError, WriteCancelledError):
                 self._unsettled.append(prefix)
                 raise
             except NameTakenError as error:

@@ -6,8 +6,9 @@ import contextlib
 import logging
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, StorageError, UsageError
@@ -34,7 +35,13 @@ class Store:
     def __init__(self, directory: str, ranks: Ranks, stack: contextlib.ExitStack) -> None:
         """Lock the folder until ``stack`` closes, clear our debris, and find now what would fail a save later."""
         self.directory, self._ranks = directory, ranks
-        self.records, self._unusable = ranks.on_leader(lambda: _open(directory, stack))
+        self._lock = stack.enter_context(contextlib.ExitStack())
+        self.records, self._unusable = ranks.on_leader(lambda: _open(directory, self._lock))
+
+    def stay_locked_until(self, done: Future[Any]) -> None:
+        """For a thread that is stuck in the folder, and may yet wake. Local."""
+        lock = self._lock.pop_all()
+        done.add_done_callback(lambda _: lock.close())
 
     @property
     def is_used(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from trainhooks.errors import TrainhooksError
+from trainhooks.storage import activity
 from trainhooks.storage.backend import Sink
 from trainhooks.storage.direct import DirectWriter
 
@@ -70,6 +71,7 @@ class HashingWriter(io.RawIOBase):
                 chunk = view[start : start + CHUNK]
                 self._hash.update(chunk)
                 write(chunk)
+                activity.note()
         except Exception as error:
             self.failure = self.failure or error
             raise
@@ -87,5 +89,6 @@ def digest_of(file: BinaryIO) -> Digest:
     while count := file.readinto(buffer):  # type: ignore[attr-defined]
         checksum.update(buffer[:count])
         size += count
+        activity.note()
     file.seek(0)
     return Digest(size, checksum.hexdigest())

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO, cast
 
 from trainhooks.errors import MissingFileError, StorageError, TrainhooksError
+from trainhooks.storage import activity
 from trainhooks.storage.backend import TEMPORARY_SUFFIX, Backend, Kind, T
 from trainhooks.storage.digest import Digest, HashingWriter, digest_of
 from trainhooks.storage.local import LocalBackend, write_from
@@ -54,7 +55,9 @@ def _explained(action: str, path: str) -> Iterator[None]:
 def _perform(action: str, path: str, operation: Callable[[Backend], T]) -> T:
     with _explained(action, path):
         backend = backend_for(path)
-        return backend.attempt(lambda: operation(backend))
+        result = backend.attempt(lambda: operation(backend))
+    activity.note()
+    return result
 
 
 def kind(path: str) -> Kind | None:
@@ -80,6 +83,7 @@ def open_file(path: str) -> BinaryIO:
             while piece := source.read(_TRANSFER):
                 with _explained(f"store a download of {path} in", f"{tempfile.gettempdir()} (set TMPDIR to move it)"):
                     spool.write(piece)
+                activity.note()
             # A short download must not pass for a damaged file.
             if isinstance(size := getattr(source, "size", None), int) and size != spool.tell():
                 raise OSError(errno.EIO, f"received {spool.tell()} of {size} bytes")
@@ -161,7 +165,8 @@ def write_bytes(path: str, data: bytes) -> Digest:
 def extend(path: str, content: bytes, written: int, *, durable: bool) -> None:
     """Give a file this ``content``, whose first ``written`` bytes it has. A crash may tear the rest on a local disk."""
     if not is_local(path):
-        write_bytes(path, content)
+        with activity.unnoticed():
+            write_bytes(path, content)
         return
     with _explained("write", path):
         write_from(path, content, written, durable=durable)

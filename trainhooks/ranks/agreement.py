@@ -10,10 +10,11 @@ from __future__ import annotations
 import contextlib
 import enum
 import logging
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -21,21 +22,15 @@ import torch
 import torch.distributed as dist
 
 from trainhooks.errors import TrainhooksError, UsageError
+from trainhooks.ranks.contact import Contact, RanksError
+from trainhooks.storage import activity
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A dead rank is noticed at once, by its closed socket. This only bounds the wait for a slow save or evaluation.
-_TIMEOUT = timedelta(hours=2)
-# Less than NCCL's ten minutes, so that the log has the cause before its watchdog ends the job.
-_PATIENCE = timedelta(minutes=5)
 _CHUNK = 32 << 20
 _VALUES = 4
-
-
-class RanksError(TrainhooksError):
-    """The ranks lost each other, or are not doing the same thing."""
 
 
 class _Operation(enum.IntEnum):
@@ -45,6 +40,7 @@ class _Operation(enum.IntEnum):
     GATHER_ALL = enum.auto()
     GATHER = enum.auto()
     BROADCAST = enum.auto()
+    COPY = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -82,12 +78,28 @@ def current_rank() -> int:
 class Ranks:
     """This process among its peers. Every method is a collective, and costs nothing in a job of one process."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._group = group
+    def __init__(self, contact: Contact | None = None) -> None:
+        self._contact = contact
         self._roll_calls = 0
-        self.rank = 0 if group is None else group.rank()
-        self.world_size = 1 if group is None else group.size()
+        self.rank = 0 if contact is None else dist.get_rank()
+        self.world_size = 1 if contact is None else dist.get_world_size()
         self.leader = 0
+
+    @property
+    def timeout(self) -> float:
+        """The job's, in seconds. A single process has none."""
+        return math.inf if self._contact is None else self._contact.timeout
+
+    @property
+    def idle_seconds(self) -> float:
+        """For how long no file has moved, here or on a rank that is at work. Local, and safe on any thread."""
+        elsewhere = math.inf if self._contact is None else time.monotonic() - self._contact.moved_at
+        return min(activity.idle_seconds(), elsewhere)
+
+    @property
+    def lost(self) -> str | None:
+        """Why these ranks can no longer meet, if they cannot. Local, and safe on any thread."""
+        return None if self._contact is None else self._contact.lost
 
     @property
     def is_leader(self) -> bool:
@@ -104,7 +116,8 @@ class Ranks:
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but torch.distributed is not initialized, so every process "
                 "believes that it is rank 0. Call init_process_group() first; on CPUs, Accelerator needs cpu=True."
             )
-        ranks = cls(_new_group() if initialized and dist.get_world_size() > 1 else None)
+        contact = Contact(3 + _VALUES) if initialized and dist.get_world_size() > 1 else None
+        ranks = cls(contact)
         try:
             writers = [rank for rank, wrote in enumerate(ranks.gather_all(bool(writes(ranks.rank)))) if wrote]
             if len(writers) != 1:
@@ -112,7 +125,8 @@ class Ranks:
             ranks.leader = writers[0]
             yield ranks
         finally:
-            ranks._disconnect()
+            if contact is not None:
+                contact.close()
 
     def maximum(self, values: Sequence[int]) -> Sequence[int]:
         """Of up to four numbers, in one collective."""
@@ -125,15 +139,14 @@ class Ranks:
     def gather_all(self, value: T) -> list[T]:
         if self.world_size == 1:
             return [value]
-        self._roll_call(_Operation.GATHER_ALL)
-        return self._all_gather(value)
+        with self._after_roll_call(_Operation.GATHER_ALL):
+            return self._all_gather(value)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on the leader, and an empty list elsewhere."""
         values = [value] * self.world_size if self.is_leader else None
         if self.world_size > 1:
-            self._roll_call(_Operation.GATHER)
-            with self._contact():
+            with self._after_roll_call(_Operation.GATHER):
                 dist.gather_object(None if self.is_leader else value, values, self.leader, self._group)
             if values is not None:
                 values[self.rank] = value
@@ -143,8 +156,7 @@ class Ranks:
         """The leader's value."""
         box = [value]
         if self.world_size > 1:
-            self._roll_call(_Operation.BROADCAST)
-            with self._contact():
+            with self._after_roll_call(_Operation.BROADCAST):
                 dist.broadcast_object_list(box, self.leader, self._group)
         return box[0]
 
@@ -153,11 +165,12 @@ class Ranks:
 
         ``action`` may itself use these ranks.
         """
-        if self.world_size == 1:
+        if self._contact is None:
             return action()
         before = self._roll_calls
         try:
-            result = action()
+            with self._contact.at_work():
+                result = action()
         except Exception as error:
             # An error from the latest roll call within the action is one that every rank has already.
             if self._roll_calls > before and getattr(error, "_known_to_all", None) == (id(self), self._roll_calls):
@@ -189,9 +202,20 @@ class Ranks:
         for start in range(0, size, _CHUNK):
             part = buffer[: size - start]
             self.together(partial(transfer, part, start, reading=True))
-            with self._contact():
+            with self._after_roll_call(_Operation.COPY):
                 dist.broadcast(part, self.leader, self._group)
             self.together(partial(transfer, part, start, reading=False))
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        """Never put in a variable, which the traceback of an error would keep, and with it the group's sockets."""
+        return None if self._contact is None else self._contact.group
+
+    @contextlib.contextmanager
+    def _after_roll_call(self, operation: _Operation) -> Iterator[None]:
+        with self._turn():
+            self._roll_call(operation)
+            yield
 
     def _roll_call(
         self,
@@ -202,21 +226,15 @@ class Ranks:
         waiting: Callable[[], str] | None = None,
     ) -> list[int]:
         """The maximum of ``values``, or the first failed rank's error. It returns if that is the given ``error``."""
+        assert self._contact is not None
         self._roll_calls += 1
         numbers = [error is not None, operation, -operation, *values, *[0] * (_VALUES - len(values))]
-        with self._contact():
-            tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group, async_op=True)
-            if waiting is not None:
-                with contextlib.suppress(RuntimeError):
-                    work.wait(_PATIENCE)
-                if not work.is_completed():
-                    log.warning("%s", waiting())
-            work.wait()
-        failed, highest, lowest, *maxima = tensor.tolist()
+        own = None if error is None else _Failure.of(error)
+        with self._turn():
+            failed, highest, lowest, *maxima = self._contact.meet(numbers, waiting)
+            failures = self._all_gather(own) if failed else []
         if failed:
-            own = None if error is None else _Failure.of(error)
-            rank, first = next((rank, failure) for rank, failure in enumerate(self._all_gather(own)) if failure)
+            rank, first = next((rank, failure) for rank, failure in enumerate(failures) if failure)
             if error is None or own is None or (own.kind, own.message) != (first.kind, first.message):
                 # Every rank must see the same kind of error, to take the same path after it.
                 raise self._known_to_all(first.error(rank)) from error
@@ -228,7 +246,7 @@ class Ranks:
 
     def _all_gather(self, value: T) -> list[T]:
         values = [value] * self.world_size
-        with self._contact():
+        with self._turn():
             dist.all_gather_object(values, value, self._group)
         return values
 
@@ -237,39 +255,11 @@ class Ranks:
         return error
 
     @contextlib.contextmanager
-    def _contact(self) -> Iterator[None]:
-        if self._group is None or not dist.is_initialized():
-            message = "The process group is gone. Call destroy_process_group() after the Run's block, not within it."
-            raise self._known_to_all(RanksError(message))
+    def _turn(self) -> Iterator[None]:
+        assert self._contact is not None
         try:
-            # gloo fills tensors on a thread of its own, which may not write to those of inference mode.
-            with torch.inference_mode(False):
+            with self._contact.turn():
                 yield
-        except RuntimeError as error:
-            message = f"Lost contact with another rank, whose own log says why. ({error})"
-            # Without the traceback, whose frames would keep the group and its sockets open.
-            error.__traceback__ = None
-            raise self._known_to_all(RanksError(message)) from None
-
-    def _disconnect(self) -> None:
-        # With the last reference the sockets close, so that ranks which still wait for this one get an error.
-        group, self._group = self._group, None
-        # The user may have destroyed every group already.
-        if group is not None and dist.is_initialized():
-            with contextlib.suppress(ValueError):
-                dist.destroy_process_group(group)
-
-
-def _new_group() -> dist.ProcessGroup:
-    try:
-        group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_TIMEOUT)
-    except RuntimeError as error:
-        remedy = (
-            "After a restart, torchrun's store holds the dead ranks' addresses: use --rdzv-backend=c10d and set "
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
-            if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-            else "Every rank must open the Run. Where the hosts' names do not lead to the right network, set "
-            "GLOO_SOCKET_IFNAME as you would NCCL_SOCKET_IFNAME."
-        )
-        raise RanksError(f"Could not connect the ranks over gloo ({error}). {remedy}") from error
-    return group
+        except RanksError as error:
+            self._known_to_all(error)
+            raise
