@@ -133,7 +133,7 @@ def names(directory):
 def alarms(caplog):
     """What the library has warned of, but for the stops themselves."""
     records = [item for item in caplog.records if item.name.startswith("trainhooks") and item.levelname != "INFO"]
-    return [item.message for item in records if not item.message.startswith("Stopped by")]
+    return [item.message for item in records if not item.message.startswith(("Stopped by", "Got SIG"))]
 
 
 def contents(directory):

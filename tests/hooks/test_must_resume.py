@@ -1,10 +1,8 @@
 import pytest
-from hydra import compose, initialize_config_module
 
 import trainhooks as th
 from tests.training import Job, StopAt, assert_same, flip_bit
-from trainhooks.config import build_hooks
-from trainhooks.config.job import build_trainer
+from trainhooks.config.launch import launch
 from trainhooks.integrations.tensorboard import TensorBoardHook
 
 
@@ -56,8 +54,7 @@ def test_other_values_are_refused(value):
 
 
 def test_from_hydra(tmp_path):
-    with initialize_config_module("trainhooks.configs", version_base="1.3"):
-        cfg = compose("trainhooks", ["hooks.load.resume=must", f"run_dir={tmp_path}/a"])
+    overrides = ["hooks.load.resume=must", f"run_dir={tmp_path}/a", "hydra/job_logging=none"]
     with pytest.raises(th.UsageError, match="no such folder"):
-        build_trainer(cfg, build_hooks(cfg), ()).fit()
+        launch(overrides, [], None, "trainhooks")
     assert list(tmp_path.iterdir()) == []

@@ -22,6 +22,7 @@ def sbatch(tmp_path):
     for name, text in {
         "srun": f'echo $$ > {tmp_path}/task; exec "$@"',
         "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> {tmp_path}/scontrol; fi',
+        "squeue": "echo 42 NONE",
     }.items():
         (tools / name).write_text(f"#!/bin/sh\n{text}\n")
         (tools / name).chmod(0o755)

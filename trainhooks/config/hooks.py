@@ -15,6 +15,14 @@ if TYPE_CHECKING:
     from torch.nn import Module
 
 _INITIALIZER = "model_weight_initializer"
+# Our configs have these keys and values, and a user's class that takes the place of ours need not know them.
+_LATER_KEYS: Mapping[str, object] = {
+    "override": [],
+    "grace_seconds": None,
+    "slurm_margin_seconds": 10,
+    "notices": None,
+    "notices_address": None,
+}
 
 
 def build_hooks(cfg: Mapping[Any, Any] | None) -> dict[str, Hook]:
@@ -45,9 +53,9 @@ def _hook(node: Mapping[str, Any], where: str) -> Hook:
     if isinstance(node.get(_INITIALIZER), Mapping):
         check(node[_INITIALIZER], f"{where}.{_INITIALIZER}")
         objects[_INITIALIZER] = _LateInitializer(arguments.pop(_INITIALIZER), f"{where}.{_INITIALIZER}")
-    # Our config has this key, and a user's class that takes the place of ours need not know it.
-    if node.get("override") == [] and lacks_argument(node, "override", where):
-        del arguments["override"]
+    for key, default in _LATER_KEYS.items():
+        if key in node and node[key] == default and lacks_argument(node, key, where):
+            del arguments[key]
     hook = build(arguments, where, **objects)
     if not isinstance(hook, Hook):
         raise UsageError(f"{where} gives a {type(hook).__name__}. Its _target_ must be a subclass of trainhooks.Hook.")
