@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -28,7 +28,8 @@ TAG = "__trainhooks__"
 MAX_DEPTH = 100
 
 _ATOMS = frozenset({type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size})
-_LEAVES = _ATOMS | {int}
+LEAVES = _ATOMS | {int}
+_FEW = 16
 _MAX_INT_BITS = 2000  # The safe unpickler reads integers of up to 255 bytes.
 _SUB_BYTE = {getattr(torch, f"{kind}{bits}", None) for kind in ("int", "uint") for bits in range(1, 8)}
 _CHANGEABLE = (dict, list, set, deque, defaultdict, bytearray, np.ndarray)
@@ -48,7 +49,7 @@ def encode(tree: Any, name: str, scope: Scope | None = None) -> Any:
 
     Without a ``scope``, as for a model's file, a declared tensor subclass is left for torch to store.
     """
-    return _Encoder(scope).encode(tree, (name,))
+    return Encoder(scope).encode(tree, (name,))
 
 
 def decode(tree: Any, scope: Scope | None = None) -> Any:
@@ -62,14 +63,14 @@ def decode(tree: Any, scope: Scope | None = None) -> Any:
 def map_tensors(tree: Any, function: Callable[[torch.Tensor], Any]) -> Any:
     """A copy of an encoded tree with ``function`` applied to each tensor, in a fixed order."""
     # Exact types first: this runs over every leaf within a save's stall.
-    if type(tree) in _LEAVES:
+    if type(tree) in LEAVES:
         return tree
     if type(tree) is torch.Tensor:
         return function(tree)
     if isinstance(tree, dict):
-        return _like(tree, {key: map_tensors(value, function) for key, value in tree.items()})
+        return like(tree, {key: map_tensors(value, function) for key, value in tree.items()})
     if type(tree) in (list, tuple):
-        return type(tree)([map_tensors(item, function) for item in tree])
+        return type(tree)(tree if _is_flat(tree) else [map_tensors(item, function) for item in tree])
     return function(tree) if isinstance(tree, torch.Tensor) else tree
 
 
@@ -83,11 +84,11 @@ def leaves(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 def tensors(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, torch.Tensor]]:
     """The tensors among ``leaves``, found without a path being made for every number."""
-    if isinstance(tree, dict) or type(tree) in (list, tuple):
+    if isinstance(tree, dict) or (type(tree) in (list, tuple) and not _is_flat(tree)):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             if isinstance(value, torch.Tensor):
                 yield (*path, key), value
-            elif type(value) not in _LEAVES:
+            elif type(value) not in LEAVES:
                 yield from tensors(value, (*path, key))
     elif isinstance(tree, torch.Tensor):
         yield path, tree
@@ -105,7 +106,19 @@ def describe(path: KeyPath) -> str:
     return f"{path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
 
 
-def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+def are_atoms(values: Sequence[Any]) -> bool:
+    """Whether each of these is its own stored form. No Python code runs for a value."""
+    if not (kinds := set(map(type, values))) <= LEAVES:
+        return False
+    return int not in kinds or max(map(int.bit_length, filter(int.__instancecheck__, values))) < _MAX_INT_BITS
+
+
+def _is_flat(values: Sequence[Any]) -> bool:
+    return len(values) > _FEW and LEAVES.issuperset(map(type, values))
+
+
+def like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    """``items`` in the same kind of dict as ``original``."""
     if type(original) is dict:
         return items
     result = Counter(items) if isinstance(original, Counter) else OrderedDict(items)
@@ -127,10 +140,10 @@ class _Decoder:
         # A pickle of a few bytes can hold one container in billions of places, so each is decoded once.
         if id(tree) not in self._done:
             if isinstance(tree, dict):
-                decoded = _like(tree, {key: self.decode(value) for key, value in tree.items()})
+                decoded = like(tree, {key: self.decode(value) for key, value in tree.items()})
                 self._done[id(tree)] = self._revive(decoded) if TAG in decoded else decoded
             else:
-                self._done[id(tree)] = type(tree)([self.decode(item) for item in tree])
+                self._done[id(tree)] = type(tree)(tree if _is_flat(tree) else [self.decode(item) for item in tree])
         return self._done[id(tree)]
 
     def _revive(self, record: dict[str, Any]) -> Any:
@@ -140,7 +153,7 @@ class _Decoder:
             if not isinstance(record.get("items", []), list | dict):
                 raise TypeError("its items are not a list")
             if kind == "pairs":
-                return _like(record, dict(record["items"]))
+                return like(record, dict(record["items"]))
             if kind in ("live", "part"):
                 return self._of_the_job(record)
             if kind in declared.BUILDERS:
@@ -177,7 +190,7 @@ class _Decoder:
         return found
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, scope: Scope | None) -> None:
         self._scope = scope
 
@@ -194,7 +207,7 @@ class _Encoder:
         if len(path) > MAX_DEPTH:
             raise _refusal(path[:4], f"is nested more than {MAX_DEPTH} deep, or contains itself")
         if scope is None or kind is tuple:
-            return self._stored_form(value, path)
+            return self.stored_form(value, path)
         is_container = isinstance(value, _CHANGEABLE)
         if name := (scope.labels if is_container or isinstance(value, np.generic) else scope.names).get(id(value)):
             return {TAG: "live", "name": name}
@@ -202,16 +215,18 @@ class _Encoder:
             _, stored, first = scope.met[id(value)]
             scope.repeats.append((first, path))
             return stored
-        stored = self._stored_form(value, path)
+        stored = self.stored_form(value, path)
         if is_container or (isinstance(stored, dict) and stored.get(TAG) in ("object", "part")):
             scope.met[id(value)] = value, stored, path
         return stored
 
-    def _stored_form(self, value: Any, path: KeyPath) -> Any:
+    def stored_form(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
         if kind in (dict, OrderedDict, Counter):
-            return _like(value, self._items(value, path))
+            return like(value, self._items(value, path))
         if kind in (list, tuple):
+            if len(value) > _FEW and are_atoms(value):
+                return kind(value)
             return kind([self.encode(item, (*path, index)) for index, item in enumerate(value)])
         # These two are subclasses of float and str, and behave as those do.
         if isinstance(value, (np.float64, np.str_)):

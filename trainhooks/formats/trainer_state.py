@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trainhooks.errors import FormatError
+from trainhooks.formats.long_lists import unpacked
 from trainhooks.formats.manifest import FORMAT_VERSION, NewerFormatError, Progress
 
 # The name of an optimizer or a scheduler that was not given in a mapping.
@@ -90,6 +91,7 @@ def is_ours(tree: Any) -> bool:
 
 
 def parse(tree: Any, name: str) -> StoredState:
+    tree = unpacked(tree)
     try:
         meta = tree["meta"]
         if meta["format_version"] > FORMAT_VERSION:
@@ -106,6 +108,6 @@ def parse(tree: Any, name: str) -> StoredState:
 
 def parse_rank(tree: Any, name: str) -> RankState:
     try:
-        return RankState(**tree)
+        return RankState(**unpacked(tree))
     except TypeError as error:
         raise FormatError(f"{name} does not hold a rank's state ({error!r}).") from error

@@ -17,11 +17,10 @@ _FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, 
 def take_apart(value: Any) -> tuple[str, dict[str, Any]] | None:
     """The kind and the fields of the record for ``value``, or None if it is of no such type."""
     kind = type(value)
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
-        fields = {"dtype": value.dtype.str, "shape": list(value.shape), "data": _byte_tensor(value.tobytes())}
-        return "ndarray" if kind is np.ndarray else "numpy_scalar", fields
+    if name := array_kind(value):
+        return name, {"dtype": value.dtype.str, "shape": list(value.shape), "data": byte_tensor(value.tobytes())}
     if kind in (bytes, bytearray, io.BytesIO):
-        return kind.__name__, {"data": _byte_tensor(value.getvalue() if kind is io.BytesIO else value)}
+        return kind.__name__, {"data": byte_tensor(value.getvalue() if kind is io.BytesIO else value)}
     if kind in (set, frozenset):
         return kind.__name__, {"items": sorted(value, key=repr)}
     if kind is deque:
@@ -37,7 +36,15 @@ def take_apart(value: Any) -> tuple[str, dict[str, Any]] | None:
     return None
 
 
-def _byte_tensor(data: bytes) -> torch.Tensor:
+def array_kind(value: Any) -> str | None:
+    """The kind of the record for a NumPy value that is stored as its bytes."""
+    is_scalar = isinstance(value, np.generic) and not isinstance(value, (np.float64, np.str_))
+    if not (is_scalar or type(value) is np.ndarray) or value.dtype.kind in "OVT":
+        return None
+    return "numpy_scalar" if is_scalar else "ndarray"
+
+
+def byte_tensor(data: bytes) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(data, dtype=np.uint8).copy())
 
 

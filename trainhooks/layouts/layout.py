@@ -14,7 +14,7 @@ from trainhooks import storage
 from trainhooks.errors import UsageError
 from trainhooks.folder import commit
 from trainhooks.folder.catalogue import Record
-from trainhooks.formats import plain, trainer_state
+from trainhooks.formats import long_lists, plain, trainer_state
 from trainhooks.formats.manifest import RANK, TRAINER_STATE, Manifest, StoredFile, is_safe_suffix
 from trainhooks.formats.torch_writer import write as write_torch
 from trainhooks.formats.trainer_state import RankState
@@ -64,7 +64,7 @@ class Layout(abc.ABC):
 
     def commit(self, snapshot: Snapshot, prefix: str) -> Record:
         """Write the checkpoint, atomically and durably. A collective, on any thread."""
-        snapshot = _under_its_name(snapshot, storage.basename(prefix))
+        snapshot = _under_its_name(snapshot, storage.basename(prefix)).transformed(long_lists.packed)
         run = snapshot.occasion.origin if snapshot.occasion.origin.name else None
         ranks, own_files = snapshot.ranks, self._rank_files(snapshot, storage.parent(prefix))
 

@@ -14,7 +14,7 @@ from trainhooks.errors import DamageError, MissingFileError
 from trainhooks.folder.catalogue import TRAINER_STATE_MARK, Record
 from trainhooks.folder.locate import locate, read_newest_whole
 from trainhooks.folder.outputs import is_output_weights, output_source, weights_name
-from trainhooks.formats import detect, huggingface, mindspore, plain, torch_file
+from trainhooks.formats import detect, huggingface, long_lists, mindspore, plain, torch_file
 from trainhooks.formats.foreign_state import model_file
 from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE
@@ -80,7 +80,7 @@ def _read_ours(path: str, records: list[Record], request: Request) -> Found:
                 shards = reader.shards(TRAINER_STATE)
                 return {key: shards.value(key) for key in shards.keys}
             if wants_trainer_state:
-                return plain.decode(reader.trainer_tree)
+                return plain.decode(long_lists.unpacked(reader.trainer_tree))
             if request.whole or not (request.lazy and is_sharded(record)):
                 return reader.weights()
             weights = reader.lazy_weights()

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.torch_tensors import storage_id
-from trainhooks.formats import plain
+from trainhooks.formats import long_lists, plain
 from trainhooks.state.audit import marks
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import is_dense, local_part
@@ -61,7 +61,10 @@ class Coverage:
         """Whether the root's state has this value, under a key that is named after the attribute."""
         if not (stored := self._entries_of(label).get(name.strip("_"))):
             return False
+        if any(long_lists.stands_for(entry, value) for entry in stored):
+            return True
         try:
+            stored = long_lists.packed(stored, arrays_together=False)
             return local_fingerprint(plain.encode(value, name)) in map(local_fingerprint, stored)
         except Exception:  # It is no plain data, so it cannot be what the state has.
             return False

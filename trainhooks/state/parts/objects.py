@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from trainhooks.formats import plain
+from trainhooks.formats import long_lists, plain
 from trainhooks.formats.scope import Scope
 from trainhooks.state.checks import identities, places
 from trainhooks.state.checks.differences import differences
@@ -20,7 +20,7 @@ from trainhooks.weights.receivers import survey
 
 
 def capture(objects: Mapping[str, Stateful], argument: str, scope: Scope) -> dict[str, Any]:
-    return {name: plain.encode(value.state_dict(), label(argument, name), scope) for name, value in objects.items()}
+    return {name: long_lists.encode(item.state_dict(), label(argument, name), scope) for name, item in objects.items()}
 
 
 class Spare:

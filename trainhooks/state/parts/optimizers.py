@@ -13,7 +13,6 @@ from trainhooks.formats import plain
 from trainhooks.formats.scope import Scope
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState, Stateful, label
-from trainhooks.state.parts import objects
 from trainhooks.state.wrappers import TensorState
 from trainhooks.tensors.identity import identity
 from trainhooks.tensors.names import unwrapped_parameters
@@ -32,7 +31,7 @@ def capture(live: LiveState, ranks: Ranks, scope: Scope) -> dict[str, Any]:
             # Its state_dict is that of the latest consolidation, however old, and only the receiver has one.
             zero.consolidate_state_dict(to=ranks.leader)
         has_state = zero is None or ranks.is_leader
-        states |= objects.capture({name: optimizer}, "optimizer", scope) if has_state else {name: {}}
+        states[name] = plain.encode(optimizer.state_dict(), label("optimizer", name), scope) if has_state else {}
     return states
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from trainhooks.formats import plain
+from trainhooks.formats import long_lists, plain
 from trainhooks.formats.plain import KeyPath
 from trainhooks.formats.scope import Scope
 from trainhooks.state.live import LiveState, label, scope_of, stateful_objects
@@ -44,11 +44,10 @@ class Built:
             for name, named in optimizers.parameters_of(live).items()
         }
         scope = scope_of(live)
-        states = {name: plain.encode(item.state_dict(), name, scope) for name, item in stateful_objects(live).items()}
+        objects = stateful_objects(live)
+        states = {name: long_lists.encode(item.state_dict(), name, scope) for name, item in objects.items()}
         self.inner_modules = {
-            name: InnerModules(name, item, scope)
-            for name, item in stateful_objects(live).items()
-            if name not in self.blueprints
+            name: InnerModules(name, item, scope) for name, item in objects.items() if name not in self.blueprints
         }
         self.dtypes = {name: _dtypes(state) for name, state in states.items()}
         self._shapes = {
