@@ -171,7 +171,8 @@ class PreemptionHook(Hook):
         self._arrivals = self._notices = self._pace = self._grace = self._time_limit = None
 
     def _look(self, context: HookContext, *, is_step: bool) -> None:
-        if self._heed_warnings(context):
+        if self._warning() is not None:
+            self._heed_warnings(context)
             return
         if self._pace is not None:
             self._pace.note(context, is_step=is_step)
@@ -181,10 +182,9 @@ class PreemptionHook(Hook):
         if (limit := self._limit_reached()) and context.progress.epoch != context.total_epochs:
             context.request_stop(limit, exit_code=self.exit_code)
 
-    def _heed_warnings(self, context: HookContext) -> bool:
+    def _heed_warnings(self, context: HookContext) -> None:
         if (warning := self._warning()) is not None:
             context.request_stop(warning, exit_code=self.exit_code)
-        return warning is not None
 
     def _warning(self) -> str | None:
         """The first signal, or else the cloud's notice."""
