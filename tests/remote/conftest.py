@@ -11,6 +11,7 @@ from trainhooks.storage import retries
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
     monkeypatch.setattr(retries, "PAUSES", (0.01,) * len(retries.PAUSES))
+    monkeypatch.setattr(retries, "_outages", {})
 
 
 @pytest.fixture(scope="session")

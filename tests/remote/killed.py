@@ -8,7 +8,7 @@ import torch
 
 import trainhooks as th
 from tests.training import Job
-from trainhooks.storage import s3
+from trainhooks.storage import s3, s3_client
 
 
 def train(directory, processor):
@@ -19,13 +19,13 @@ def train(directory, processor):
 
 if __name__ == "__main__":
     s3._PART = 5 << 20
-    original = s3.S3Backend._request
+    original = s3_client.Client.send
 
     def request(self, method, **arguments):
         answer = original(self, method, **arguments)
-        if method == "upload_part" and "epoch_2" in arguments["Key"]:
+        if method == "upload_part" and "epoch_2" in arguments["Key"] and len(arguments["Body"]) == s3._PART:
             os.kill(os.getpid(), signal.SIGKILL)
         return answer
 
-    s3.S3Backend._request = request
+    s3_client.Client.send = request
     train(*sys.argv[1:])

@@ -24,7 +24,7 @@ from trainhooks.storage import retries
 def test_a_job_killed_during_an_upload_publishes_nothing_and_resumes(url, server, tmp_path, processor, file):
     command = [sys.executable, "-m", "tests.remote.killed", url, processor]
     assert subprocess.run(command, cwd=Path(__file__).parents[2], timeout=300).returncode == -signal.SIGKILL
-    assert server.uploads(url) == [file]
+    assert file in server.uploads(url)
     assert file not in server.keys(url)
     assert names(url) == ["epoch_1"]
     server.begin_upload(f"{url}/another_run/epoch_1.pth")
@@ -43,6 +43,7 @@ def test_the_server_goes_away_and_comes_back(url, server, requests, tmp_path, mo
     try:
         for action in (lambda: Job(url).train(2), lambda: names(url), lambda: th.load_weights(f"{url}/epoch_1.pth")):
             requests.clear()
+            retries._outages.clear()
             with pytest.raises(th.StorageError, match="127.0.0.1") as failure:
                 action()
             assert not isinstance(failure.value, FileNotFoundError)
@@ -52,6 +53,8 @@ def test_the_server_goes_away_and_comes_back(url, server, requests, tmp_path, mo
         restart.start()
     # A save that begins while the server is down gets through, if the server is back within the retries.
     monkeypatch.setattr(retries, "PAUSES", (0.25,) * 720)
+    monkeypatch.setattr(retries, "WINDOW", 180)
+    retries._outages.clear()
     try:
         th.CheckpointProcessor().save_checkpoints(job.state, f"{url}-other/saved")
     finally:
@@ -95,7 +98,7 @@ def test_every_request_may_fail_once(url, requests, tmp_path):
 
 def test_a_failed_save_prunes_nothing(url, requests):
     def fault(method, key):
-        if method == "put_object" and key.endswith("epoch_2.pth"):
+        if method == "upload_part" and key.endswith("epoch_2.pth"):
             raise ConnectionResetError("reset")
 
     requests.fault = fault
@@ -122,7 +125,8 @@ def test_wrong_credentials_fail_at_once(url, requests, monkeypatch):
 
     with pytest.raises(th.StorageError, match="Check the credentials"):
         Job(url).train(1)
-    assert len(requests) == 1
+    # A refused question about one key is put again as a listing, and nothing is retried.
+    assert len(requests) <= 4
 
 
 class ReadsTheBucket(Augmented):

@@ -3,6 +3,7 @@
 import os
 import tracemalloc
 
+import fsspec.config
 import pytest
 
 from trainhooks import storage
@@ -110,3 +111,52 @@ def test_memory_does_not_grow_with_the_file(url):
         tracemalloc.stop()
 
     assert peak < 60 * MB
+
+
+def test_a_refused_question_about_a_key_is_put_again_as_a_listing(url, server, requests):
+    """As under a policy for ``run/*``, on a store that answers 403 for any key that is not there."""
+    prefix = url.removeprefix("s3://runs/")
+
+    def fault(method, key):
+        is_missing = method in ("head_object", "get_object") and key.removeprefix(f"{prefix}/") not in server.keys(url)
+        if is_missing or not key.startswith(f"{prefix}/"):
+            raise PermissionError("Forbidden")
+
+    requests.fault = fault
+    assert storage.kind(url) is None
+    with storage.locked(url):
+        storage.write_bytes(f"{url}/file-1", b"x")
+        storage.remove(f"{url}/file")
+    assert [storage.kind(path) for path in (url, f"{url}/file-1", f"{url}/file")] == ["folder", "file", None]
+    with pytest.raises(MissingFileError):
+        storage.read_bytes(f"{url}/file", 1)
+    for action in (storage.kind, storage.open_file):
+        with pytest.raises(StorageError, match="bucket's policy") as refusal:
+            action(f"{url}-other/file")
+        assert not isinstance(refusal.value, MissingFileError)
+
+
+@pytest.mark.parametrize("algorithm", [None, "SHA256"])
+def test_the_checksums_of_parts_are_passed_on_if_the_upload_asked_for_them(url, server, monkeypatch, algorithm):
+    import s3fs
+
+    original, completed = s3fs.S3FileSystem._call_s3, []
+
+    async def call(self, method, **arguments):
+        completed.extend(arguments.get("MultipartUpload", {}).get("Parts", ()))
+        answer = await original(self, method, **arguments)
+        # SeaweedFS gives none. AWS gives the one that was asked for, or one of the client's own choice.
+        if method.startswith("upload_part"):
+            name = "ChecksumSHA256" if algorithm else "ChecksumCRC32"
+            answer.get("CopyPartResult", answer)[name] = f"sum{arguments['PartNumber']}"
+        return answer
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", call)
+    options = {"ChecksumAlgorithm": algorithm} if algorithm else {}
+    monkeypatch.setitem(fsspec.config.conf["s3"], "s3_additional_kwargs", options)
+    storage.write_bytes(f"{url}/file", data := os.urandom(6 * MB))
+    storage.link(f"{url}/file", f"{url}/copy")
+
+    checksums = [{name: value for name, value in part.items() if name.startswith("Checksum")} for part in completed]
+    assert checksums == [{"ChecksumSHA256": f"sum{number}"} if algorithm else {} for number in (1, 2, 1, 2)]
+    assert server.get(f"{url}/copy") == data

@@ -40,7 +40,7 @@ def test_best_and_last_are_kept_and_their_outputs_are_copied_on_the_server(url, 
     assert names(url) == ["epoch_2", "epoch_4"]
     assert server.get(f"{url}/output/pytorch_model.bin") == server.get(f"{url}/epoch_4.pth")
     assert server.get(f"{url}/output_best/pytorch_model.bin") == server.get(f"{url}/epoch_2.pth")
-    assert {method for method, key in requests if key.endswith("pytorch_model.bin")} == {"copy_object"}
+    assert {method for method, key in requests if key.endswith("pytorch_model.bin")} == {"head_object", "copy_object"}
     assert not [key for method, key in requests if method == "get_object" and key.endswith(".pth")]
 
 
@@ -61,7 +61,9 @@ def test_a_save_writes_its_manifest_last_and_its_cost_does_not_grow(url, request
             job.step()
             run.step_end()
             costs.append(collections.Counter(method for method, _ in requests))
-        puts = [key.rpartition("/")[2] for method, key in requests if method == "put_object"]
+        puts = [
+            key.rpartition("/")[2] for method, key in requests if method in ("put_object", "complete_multipart_upload")
+        ]
 
     assert [name for name in puts if name.startswith("iter_5")][2:] == ["iter_5.json"]
     assert costs[-1] == costs[-2]

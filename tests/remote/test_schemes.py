@@ -13,6 +13,7 @@ from fsspec.spec import AbstractBufferedFile
 import trainhooks as th
 from tests.training import Job, StopAt, assert_same, names
 from trainhooks import storage
+from trainhooks.folder import commit
 
 
 class Upload(AbstractBufferedFile):
@@ -101,3 +102,39 @@ def test_a_url_that_cannot_work_never_becomes_a_local_folder(tmp_path, monkeypat
         with pytest.raises(th.UsageError, match=remedy):
             action()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("folder", ["objects"], indirect=True)
+def test_a_store_without_a_lease_is_named_once(folder, caplog):
+    Job(folder).train(2)
+    assert caplog.text.count("has no locks or conditional writes") == 1
+
+
+@pytest.mark.parametrize("folder", ["objects"], indirect=True)
+def test_azure_is_not_left_to_finish_a_copy_whose_source_then_goes(folder, monkeypatch):
+    class CopiesLate(ObjectStore):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.cp_file = lambda source, target: self.sync_fs.pipe_file(target, b"")
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("az://"))
+
+    monkeypatch.setitem(_registry, "az", CopiesLate)
+    storage.write_bytes("az://bucket/run/epoch_1.pth", b"evidence")
+    place = commit.copy_aside("az://bucket/run/epoch_1", [".pth"])
+
+    assert storage.read_bytes(f"{place}/epoch_1.pth", 100) == b"evidence"
+
+
+@pytest.mark.parametrize("folder", ["objects"], indirect=True)
+def test_a_zonal_bucket_is_refused_before_anything_is_written(folder, monkeypatch):
+    def write(self, data):
+        self.fs.sync_fs.pipe_file(self.path, bytes(data))
+
+    monkeypatch.setattr(Upload, "finalize_on_close", False, raising=False)
+    monkeypatch.setattr(Upload, "write", write)
+    with pytest.raises(th.UsageError, match="zonal bucket"):
+        Job(folder).open().__enter__()
+    assert not MemoryFileSystem.store

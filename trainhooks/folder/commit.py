@@ -47,6 +47,7 @@ def commit(
 
     A save by a ``run`` replaces only a checkpoint of that run. A save by hand replaces any.
     """
+    storage.confirm_held(storage.parent(prefix))
     storage.make_folder(storage.parent(prefix))
     try:
         old = settle(prefix)
@@ -146,6 +147,7 @@ def _create(prefix: str, suffixes: Sequence[str], write_files: Callable[[str], M
         # The files' names must be durable before the manifest that vouches for them can be.
         for folder in _folders(prefix, suffixes):
             storage.sync(folder)
+        storage.confirm_held(storage.parent(prefix))
         storage.write_bytes(prefix + MANIFEST_SUFFIX, manifests.encode(manifest))
         # This is the commit. Only now may the save be reported, and older checkpoints pruned.
         storage.sync(storage.parent(prefix))
@@ -183,6 +185,7 @@ def _finish_replacing(prefix: str) -> None:
 
 
 def _claim(prefix: str, suffixes: Sequence[str]) -> None:
+    storage.confirm_held(storage.parent(prefix))
     try:
         storage.write_bytes(_claim_path(prefix), json.dumps(list(suffixes)).encode())
     except StorageError as error:
@@ -196,6 +199,8 @@ def _claim(prefix: str, suffixes: Sequence[str]) -> None:
 def _discard(prefix: str, suffixes: Sequence[str]) -> None:
     """Remove a claimed checkpoint, or as much of it as there is."""
     directory, *subfolders = _folders(prefix, suffixes)
+    # After a takeover, these names may be those of the other job's checkpoint.
+    storage.confirm_held(directory)
     # The manifest goes first, so that a crash leaves debris and never a torn checkpoint.
     storage.remove(prefix + MANIFEST_SUFFIX)
     storage.sync(directory)

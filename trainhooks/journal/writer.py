@@ -13,6 +13,7 @@ from trainhooks import storage
 from trainhooks.errors import StorageError
 from trainhooks.journal import lines
 from trainhooks.journal.lines import Beat, Ending, Event, Launched, Row, Saved
+from trainhooks.storage.lock import FolderInUseError
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,8 @@ class JournalWriter:
         try:
             for part in due:
                 self._store(part, durable)
-        except StorageError as error:
+        # A job that was taken over is stopped by its next save, where all ranks learn of it.
+        except (StorageError, FolderInUseError) as error:
             if not self._is_failing:
                 log.warning("The journal is not up to date. %s", error)
             self._is_failing = True

@@ -36,7 +36,10 @@ class Store:
         """Lock the folder until ``stack`` closes, clear our debris, and find now what would fail a save later."""
         self.directory, self._ranks = directory, ranks
         self._lock = stack.enter_context(contextlib.ExitStack())
-        self.records, self._unusable = ranks.on_leader(lambda: _open(directory, self._lock))
+        token = ranks.on_leader(lambda: _take(directory, self._lock))
+        if not ranks.is_leader:
+            self._lock.enter_context(storage.sharing(directory, token))
+        self.records, self._unusable = ranks.on_leader(lambda: _open(directory))
 
     def stay_locked_until(self, done: Future[Any]) -> None:
         """For a thread that is stuck in the folder, and may yet wake. Local."""
@@ -150,11 +153,14 @@ class Store:
             log.warning("%s is damaged, and was set aside in %s. %s", storage.basename(prefix), place, problem)
 
 
-def _open(directory: str, stack: contextlib.ExitStack) -> tuple[list[Record], list[Damaged]]:
+def _take(directory: str, stack: contextlib.ExitStack) -> str | None:
     if storage.kind(directory) == "file":
         raise UsageError(f"{directory} is a file, and a run needs a folder. To load it, pass it as resume_from.")
     storage.make_folder(directory)
-    stack.enter_context(storage.locked(directory))
+    return stack.enter_context(storage.locked(directory))
+
+
+def _open(directory: str) -> tuple[list[Record], list[Damaged]]:
     # Scanned before anything changes: a folder in a newer format is refused untouched.
     catalogue = scan(directory)
     storage.check_writable(directory)

@@ -10,6 +10,7 @@ from trainhooks import storage
 from trainhooks.errors import TrainhooksError, UsageError
 from trainhooks.folder import commit
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Checkpoint, Record, age_order
+from trainhooks.storage.lock import FolderInUseError
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def prune(surplus: Sequence[Record], remove: Callable[[Checkpoint], None]) -> se
 def tried_again_later(what: str) -> Iterator[None]:
     try:
         yield
-    except LinkDamageError:
+    except (LinkDamageError, FolderInUseError):
         raise
     except (TrainhooksError, OSError) as error:
         log.warning("%s, and will try again after the next save. %s", what, error)

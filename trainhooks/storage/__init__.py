@@ -21,7 +21,7 @@ from trainhooks.storage.files import (
     write,
     write_bytes,
 )
-from trainhooks.storage.lock import is_locked, locked
+from trainhooks.storage.lock import confirm_held, is_locked, locked, sharing
 from trainhooks.storage.paths import basename, is_local, is_plain_name, join, parent, resolve
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "check_writable",
     "checksum",
     "clear_temporaries",
+    "confirm_held",
     "digest_at",
     "extend",
     "is_local",
@@ -48,6 +49,7 @@ __all__ = [
     "remove_folder",
     "reopenable_path",
     "resolve",
+    "sharing",
     "spool_file",
     "sync",
     "write",

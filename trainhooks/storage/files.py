@@ -17,6 +17,7 @@ from trainhooks.storage.backend import TEMPORARY_SUFFIX, Backend, Kind, T
 from trainhooks.storage.digest import Digest, HashingWriter, digest_of
 from trainhooks.storage.local import LocalBackend, write_from
 from trainhooks.storage.paths import is_local, join, registered_prefix
+from trainhooks.storage.retries import cancelled_when
 
 _TRANSFER = 16 << 20
 
@@ -38,7 +39,7 @@ def backend_for(path: str) -> Backend:
 
 
 @contextlib.contextmanager
-def _explained(action: str, path: str) -> Iterator[None]:
+def explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except TrainhooksError:
@@ -53,7 +54,7 @@ def _explained(action: str, path: str) -> Iterator[None]:
 
 
 def _perform(action: str, path: str, operation: Callable[[Backend], T]) -> T:
-    with _explained(action, path):
+    with explained(action, path):
         backend = backend_for(path)
         result = backend.attempt(lambda: operation(backend))
     activity.note()
@@ -81,7 +82,7 @@ def open_file(path: str) -> BinaryIO:
         with contextlib.ExitStack() as on_error, backend.open(path) as source:
             spool = on_error.enter_context(spool_file())
             while piece := source.read(_TRANSFER):
-                with _explained(f"store a download of {path} in", f"{tempfile.gettempdir()} (set TMPDIR to move it)"):
+                with explained(f"store a download of {path} in", f"{tempfile.gettempdir()} (set TMPDIR to move it)"):
                     spool.write(piece)
                 activity.note()
             # A short download must not pass for a damaged file.
@@ -110,7 +111,7 @@ def reopenable_path(file: BinaryIO) -> str:
 
 
 def checksum(file: BinaryIO, path: str) -> Digest:
-    with _explained("read", path):
+    with explained("read", path):
         return digest_of(file)
 
 
@@ -149,11 +150,12 @@ def write(path: str, produce: Callable[[BinaryIO], object], cancelled: threading
         return stream.digest()
 
     try:
-        return _perform("write", path, create)
+        with cancelled_when(lambda: cancelled is not None and cancelled.is_set()):
+            return _perform("write", path, create)
     except _ProducerError as carrier:
         error = cast(Exception, carrier.__cause__)
     if isinstance(error, OSError):
-        with _explained("write", path):
+        with explained("write", path):
             raise error
     raise error
 
@@ -168,7 +170,7 @@ def extend(path: str, content: bytes, written: int, *, durable: bool) -> None:
         with activity.unnoticed():
             write_bytes(path, content)
         return
-    with _explained("write", path):
+    with explained("write", path):
         write_from(path, content, written, durable=durable)
 
 

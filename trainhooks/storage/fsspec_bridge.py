@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, cast
 
 from trainhooks.compat.file_systems import without_scheme
+from trainhooks.errors import UsageError
 from trainhooks.storage.backend import Kind, Sink, T, temporary_name
 from trainhooks.storage.paths import basename
 from trainhooks.storage.retries import with_retries
 
 _BLOCK = 32 << 20
+# Azure may finish a copy after it has answered, and adlfs neither waits nor says how far it is.
+_COPIES_LATE = ("abfs", "abfss", "az")
 
 
 class FsspecBackend:
@@ -20,7 +23,7 @@ class FsspecBackend:
         self._fs, self._scheme = fs, scheme
 
     def attempt(self, operation: Callable[[], T]) -> T:
-        return with_retries(operation)
+        return with_retries(operation, self._scheme)
 
     def kind(self, path: str) -> Kind | None:
         # Not exists() or isdir(): they answer False when the server is down.
@@ -47,6 +50,12 @@ class FsspecBackend:
         # With autocommit, closing after an error would publish the part written so far.
         file = self._fs.open(path, "wb", autocommit=False, block_size=_BLOCK)
         try:
+            # Only gcsfs's file for a zonal bucket has this.
+            if hasattr(file, "finalize_on_close"):
+                raise UsageError(
+                    f"{path} is in a zonal bucket, where a file shows before it is whole and a failed write cannot "
+                    "be taken back. Use a regional bucket."
+                )
             yield file
             file.close()
             file.commit()
@@ -59,7 +68,7 @@ class FsspecBackend:
             raise
 
     def link(self, source: str, destination: str) -> bool:
-        if not source.startswith(self._scheme + "://"):
+        if not source.startswith(self._scheme + "://") or self._scheme in _COPIES_LATE:
             return False
         try:
             with self._staged(destination) as target:

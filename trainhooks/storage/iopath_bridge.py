@@ -33,7 +33,7 @@ class IopathBackend:
 
     def attempt(self, operation: Callable[[], T]) -> T:
         try:
-            return with_retries(operation)
+            return with_retries(operation, self._prefix)
         except NotImplementedError as error:
             lacking = [name for name in ("_open", "_exists", "_ls", "_rm") if not self._has(name)]
             raise UsageError(

@@ -1,137 +1,107 @@
-"""One writer for a run folder: a lock that dies with its owner."""
+"""One writer for a run folder: a lock that dies with its owner, or on an object store a lease."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
-import functools
 import logging
-import os
-import socket
 import tempfile
-import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import xxhash
 
-from trainhooks.errors import StorageError, TrainhooksError
+from trainhooks.errors import StorageError
+from trainhooks.storage import fences, file_lock
+from trainhooks.storage.fences import FolderInUseError, TakenOverError
+from trainhooks.storage.files import backend_for, explained
 from trainhooks.storage.paths import is_local, join
+
+if TYPE_CHECKING:
+    from trainhooks.storage.lease import Lease
+
+__all__ = [
+    "LOCK_NAME",
+    "FolderInUseError",
+    "TakenOverError",
+    "confirm_held",
+    "is_locked",
+    "locked",
+    "refuse_if_locked",
+    "sharing",
+]
 
 log = logging.getLogger(__name__)
 
 LOCK_NAME = ".trainhooks.lock"
-# A job that was just killed may take a moment to let go.
-_PATIENCE_SECONDS = 1.0
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
-_held: set[int] = set()
-
-
-class FolderInUseError(TrainhooksError):
-    """Another live job writes to the folder. ``owner`` gives that job's process, host and start."""
-
-    def __init__(self, message: str, owner: str = "another process") -> None:
-        super().__init__(message)
-        self.owner = owner
 
 
 @contextlib.contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Hold the existing ``folder`` against other jobs, or raise an error that names its owner."""
-    path = _lock_path(folder)
-    if not is_local(folder):
-        log.warning("%s has no locks: a second job there is noticed only if it runs on this machine.", folder)
-    try:
-        descriptor = _acquire(path, folder)
-    except OSError as error:
-        raise StorageError(
-            error.errno, f"Checkpoints cannot be written to {folder}: {path}: {error.strerror}."
-        ) from error
-    try:
+def locked(folder: str, *, take_over: bool = True) -> Iterator[str | None]:
+    """Hold the existing ``folder`` against other jobs, or raise an error that names its owner.
+
+    On S3 the owner gives way, unless ``take_over`` is false, and its changes to the folder then raise
+    ``TakenOverError``. The block gets what the job's other processes pass to ``sharing``.
+    """
+    if (lease := _lease_on(folder)) is not None:
+        with lease.held(take_over=take_over) as token:
+            yield token
+        return
+    if is_local(folder):
+        file_lock.warn_of_mount(folder)
+    else:
+        log.warning(
+            "%s has no locks or conditional writes: a second job there is noticed only on this machine.", folder
+        )
+    with file_lock.held(_lock_path(folder), folder):
+        yield None
+
+
+@contextlib.contextmanager
+def sharing(folder: str, token: str | None) -> Iterator[None]:
+    """Write under the lease that another process of this job holds, and only for as long as it does."""
+    lease = None if token is None else _lease_on(folder)
+    with contextlib.nullcontext() if lease is None or token is None else lease.shared(token):
         yield
-    finally:
-        if descriptor in _held:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-            _close(descriptor)
+
+
+def confirm_held(folder: str) -> None:
+    """Raise ``TakenOverError`` if this process has held the folder and lost it. It sends no request."""
+    if (fence := fences.around(folder)) is not None:
+        fence.raise_if_lost()
+    elif is_local(folder):
+        file_lock.confirm(_lock_path(folder), folder)
+
+
+def refuse_if_locked(folder: str) -> None:
+    """Raise as ``locked`` would for a live job, in a folder that need not be writable."""
+    if (lease := _lease_on(folder)) is not None:
+        lease.refuse_if_live()
+        return
+    with contextlib.suppress(StorageError), locked(folder):
+        pass
 
 
 def is_locked(folder: str) -> bool | None:
     """True if a live job holds the folder, False if none does, and None if that cannot be told. It changes nothing."""
-    try:
-        with open(_lock_path(folder), "rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        # The lock of a remote folder lies in the job's own temporary folder, which may not be ours.
-        return False if is_local(folder) else None
-    except OSError:
+    if (lease := _lease_on(folder)) is not None:
+        return lease.is_live()
+    # The lock of a remote folder lies in the job's own temporary folder, which may not be ours.
+    return file_lock.is_held(_lock_path(folder), if_missing=False if is_local(folder) else None)
+
+
+def _lease_on(folder: str) -> Lease | None:
+    if is_local(folder):
         return None
-    return False
+    # These import fsspec, which a local folder does without.
+    from trainhooks.storage.lease import Lease
+    from trainhooks.storage.s3 import S3Backend
+
+    with explained("lock", folder):
+        backend = backend_for(folder)
+    return Lease(folder, backend.client) if isinstance(backend, S3Backend) else None
 
 
 def _lock_path(folder: str) -> str:
     if is_local(folder):
         return join(folder, LOCK_NAME)
     return join(tempfile.gettempdir(), f"trainhooks-{xxhash.xxh3_64_hexdigest(folder.encode())}.lock")
-
-
-def _acquire(path: str, folder: str) -> int:
-    _let_go_in_children()
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        _held.add(descriptor)
-        try:
-            if _try_lock(descriptor, path, folder):
-                owner = f"process {os.getpid()} on {socket.gethostname()}, started {time.strftime('%F %T %Z')}"
-                # The owner's name only improves an error message. A full disk must not stop `prune` from freeing it.
-                with contextlib.suppress(OSError):
-                    os.ftruncate(descriptor, 0)
-                    os.write(descriptor, owner.encode())
-                return descriptor
-            if time.monotonic() > deadline:
-                owner = os.read(descriptor, 512).decode(errors="replace") or "another process"
-                raise FolderInUseError(
-                    f"{folder} is in use by a live job: {owner}. Stop that job, or use another folder. If both are "
-                    "ranks of one job, initialize torch.distributed before entering the Run.",
-                    owner,
-                )
-        except BaseException:
-            _close(descriptor)
-            raise
-        _close(descriptor)
-        time.sleep(0.05)
-
-
-def _try_lock(descriptor: int, path: str, folder: str) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # The last owner removes the file as it leaves, and a lock on a removed file guards nothing.
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except (BlockingIOError, FileNotFoundError):
-        return False
-    except OSError as error:
-        if error.errno == errno.ESTALE:  # The same removal, as NFS reports it.
-            return False
-        if error.errno not in _NO_LOCKS:
-            raise
-        log.warning("%s has no locks (%s): a second job there would not be noticed.", folder, error.strerror)
-        return True
-
-
-def _close(descriptor: int) -> None:
-    _held.discard(descriptor)
-    with contextlib.suppress(OSError):
-        os.close(descriptor)
-
-
-@functools.cache
-def _let_go_in_children() -> None:
-    # A forked loader worker shares the lock, and would keep it after the trainer is killed.
-    def close_all() -> None:
-        for descriptor in list(_held):
-            _close(descriptor)
-
-    os.register_at_fork(after_in_child=close_all)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import io
 import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, BinaryIO, cast
 
-import fsspec.asyn
-
-from trainhooks.compat.file_systems import call_s3
+from trainhooks.storage import fences
 from trainhooks.storage.backend import Kind, Sink, T
+from trainhooks.storage.fences import Fence
 from trainhooks.storage.fsspec_bridge import FsspecBackend
 from trainhooks.storage.retries import with_retries
+from trainhooks.storage.s3_changes import change
+from trainhooks.storage.s3_client import Client, RequestPool, UploadLostError, error_code
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +26,6 @@ _PART = 32 << 20
 _COPY_PART = 256 << 20
 _FIRST_READ = 1 << 20
 _IN_FLIGHT = 3
-# The client times out only while it waits for an answer, and not while a server refuses to take the body.
-_REQUEST_SECONDS = 300
-
-
-class _UploadLostError(OSError):
-    """The server no longer knows the upload: it was restarted, or its answer to the last request was lost."""
 
 
 class S3Backend(FsspecBackend):
@@ -42,18 +36,19 @@ class S3Backend(FsspecBackend):
 
     def __init__(self, fs: Any, scheme: str) -> None:
         super().__init__(fs, scheme)
-        fs.retries = 1
+        self.client = Client(fs)
 
     def attempt(self, operation: Callable[[], T]) -> T:
-        with contextlib.suppress(_UploadLostError):
+        with contextlib.suppress(UploadLostError):
             return operation()
         return operation()
 
     def kind(self, path: str) -> Kind | None:
-        if self._address(path)["Key"]:
-            with contextlib.suppress(FileNotFoundError):
-                self._request("head_object", **self._address(path))
-                return "file"
+        if (address := self._address(path))["Key"]:
+            # A policy for `runs/a/*` refuses every question about `runs/a` itself. The listing below decides.
+            with contextlib.suppress(PermissionError):
+                if with_retries(lambda: self.client.etag(address), address["Bucket"]) is not None:
+                    return "file"
         page = self._request("list_objects_v2", **self._below(path), Delimiter="/", MaxKeys=1)
         return "folder" if page.get("Contents") or page.get("CommonPrefixes") else None
 
@@ -72,44 +67,48 @@ class S3Backend(FsspecBackend):
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[Sink]:
-        with contextlib.closing(_Upload(self._request, self._address(path))) as upload:
+        with contextlib.closing(_Upload(self.client, self._address(path), fences.around(path))) as upload:
             yield upload
             upload.complete()
 
     def link(self, source: str, destination: str) -> bool:
         if not source.startswith(self._scheme + "://"):
             return False
-        original = self._address(source)
+        original, address, fence = self._address(source), self._address(destination), fences.around(destination)
         size = self._request("head_object", **original)["ContentLength"]
         if size <= _COPY_PART:
-            self._request("copy_object", **self._address(destination), CopySource=original)
+            change(self.client, fence, "copy_object", {**address, "CopySource": original})
             return True
-        with contextlib.closing(_Upload(self._request, self._address(destination))) as upload:
+        with contextlib.closing(_Upload(self.client, address, fence)) as upload:
             for span in _spans(0, size, _COPY_PART):
                 upload.add("upload_part_copy", CopySource=original, CopySourceRange=span)
             upload.complete()
         return True
 
     def remove(self, path: str) -> None:
-        self._request("delete_object", **self._address(path))
+        change(self.client, fences.around(path), "delete_object", self._address(path))
 
     def abort_uploads(self, folder: str) -> None:
         query = self._below(folder)
         try:
-            for upload in self._request("list_multipart_uploads", **query).get("Uploads", ()):
+            uploads = self._request("list_multipart_uploads", **query).get("Uploads", ())
+            # After the listing, which then has none of a successor's.
+            if uploads and (fence := fences.around(folder)) is not None:
+                with_retries(fence.check, query["Bucket"])
+            for upload in uploads:
                 key = upload["Key"]
                 # Deeper keys may belong to another run.
                 if key.startswith(query["Prefix"]) and "/" not in key.removeprefix(query["Prefix"]):
-                    self._request(
-                        "abort_multipart_upload", Bucket=query["Bucket"], Key=key, UploadId=upload["UploadId"]
-                    )
+                    with contextlib.suppress(UploadLostError):
+                        self._request(
+                            "abort_multipart_upload", Bucket=query["Bucket"], Key=key, UploadId=upload["UploadId"]
+                        )
         except OSError as error:
-            # This needs a permission that a bucket's policy may not grant, and only saves space.
+            # This needs a permission that a bucket's policy may not grant.
             log.info("Unfinished uploads in %s, if there are any, were left: %s", folder, error)
 
     def _address(self, path: str) -> dict[str, Any]:
-        bucket, key, _ = self._fs.split_path(path)
-        return {"Bucket": bucket, "Key": key}
+        return self.client.address(path)
 
     def _below(self, folder: str) -> dict[str, Any]:
         bucket, key, _ = self._fs.split_path(folder)
@@ -120,15 +119,15 @@ class S3Backend(FsspecBackend):
             first = self._request("get_object", **address, Range=f"bytes=0-{_FIRST_READ - 1}")
         except OSError as error:
             # An empty object has no first byte.
-            if _code(error) == "InvalidRange":
+            if error_code(error) == "InvalidRange":
                 return
             raise
         yield first["Body"]
         size = int(first.get("ContentRange", "/0").rpartition("/")[2])
-        with ThreadPoolExecutor(_IN_FLIGHT) as pool:
+        with contextlib.closing(RequestPool(self.client, _IN_FLIGHT)) as pool:
             # IfMatch: pieces of two versions would pass for a damaged file.
             started = (
-                pool.submit(self._request, "get_object", **address, Range=span, IfMatch=first["ETag"])
+                pool.submit("get_object", **address, Range=span, IfMatch=first["ETag"])
                 for span in _spans(len(first["Body"]), size, _PART // 2)
             )
             ahead = deque(itertools.islice(started, _IN_FLIGHT - 1))
@@ -137,40 +136,19 @@ class S3Backend(FsspecBackend):
                 yield ahead.popleft().result()["Body"]
 
     def _request(self, method: str, **arguments: Any) -> Any:
-        async def send() -> Any:
-            answer = await call_s3(self._fs, method, **arguments)
-            if method == "get_object":
-                # The stream raises if it ends before its declared length.
-                with contextlib.closing(answer["Body"]) as body:
-                    answer["Body"] = await body.read()
-            return answer
-
-        def once() -> Any:
-            return fsspec.asyn.sync(self._fs.loop, send, timeout=_REQUEST_SECONDS)
-
-        try:
-            # An abort follows a failure, whose report it must not hold up.
-            return once() if method == "abort_multipart_upload" else with_retries(once)
-        except FileNotFoundError as error:
-            if _code(error) == "NoSuchBucket":
-                raise OSError(
-                    None, f"there is no bucket {arguments['Bucket']!r}. Check the name and endpoint"
-                ) from error
-            if _code(error) == "NoSuchUpload":
-                raise _UploadLostError(errno.EIO, "the server lost the upload") from error
-            raise
-        except PermissionError as error:
-            raise PermissionError(errno.EACCES, f"{error}. Check the credentials and the bucket's policy") from error
+        return self.client.request(method, **arguments)
 
 
 class _Upload:
     """One object, which appears on ``complete``: in one request if it is small, else in parts, a few at a time."""
 
-    def __init__(self, request: Callable[..., Any], address: dict[str, Any]) -> None:
-        self._request, self._address = request, address
+    def __init__(self, client: Client, address: dict[str, Any], fence: Fence | None) -> None:
+        if fence is not None:
+            fence.raise_if_lost()
+        self._client, self._address, self._fence = client, address, fence
         self._buffer = bytearray()
         self._parts: list[Future[Any]] = []
-        self._pool = ThreadPoolExecutor(_IN_FLIGHT)
+        self._pool = RequestPool(client, _IN_FLIGHT)
 
     def write(self, data: memoryview, /) -> None:
         # Some stores want parts of one size.
@@ -183,31 +161,41 @@ class _Upload:
 
     def add(self, method: str, **arguments: Any) -> None:
         if not self._parts:
-            self._address["UploadId"] = self._request("create_multipart_upload", **self._address)["UploadId"]
+            self._address["UploadId"] = self._client.request("create_multipart_upload", **self._address)["UploadId"]
         if len(self._parts) >= _IN_FLIGHT:
             self._parts[-_IN_FLIGHT].result()
-        number = len(self._parts) + 1
-        self._parts.append(self._pool.submit(self._request, method, **self._address, PartNumber=number, **arguments))
+        self._parts.append(self._pool.submit(method, **self._address, PartNumber=len(self._parts) + 1, **arguments))
 
     def complete(self) -> None:
-        if not self._parts:
-            self._request("put_object", **self._address, Body=self._buffer)
+        if not self._parts and not self._must_be_revocable():
+            change(self._client, self._fence, "put_object", {**self._address, "Body": self._buffer})
             return
         if self._buffer:
             self.add("upload_part", Body=self._buffer)
-        answers = [part.result() for part in self._parts]
-        parts = [
-            {"PartNumber": number, "ETag": answer.get("CopyPartResult", answer)["ETag"]}
-            for number, answer in enumerate(answers, 1)
-        ]
-        self._request("complete_multipart_upload", **self._address, MultipartUpload={"Parts": parts})
+        parts = [self._listed(number, part.result()) for number, part in enumerate(self._parts, 1)]
+        arguments = {**self._address, "MultipartUpload": {"Parts": parts}}
+        change(self._client, self._fence, "complete_multipart_upload", arguments)
         del self._address["UploadId"]
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.close()
         if "UploadId" in self._address:
-            with contextlib.suppress(Exception):
-                self._request("abort_multipart_upload", **self._address)
+            self._client.send_and_leave("abort_multipart_upload", **self._address)
+
+    def _must_be_revocable(self) -> bool:
+        """No condition stops a late request from filling a name that a successor has left empty, as with a manifest.
+
+        An upload in parts cannot be completed once the successor has aborted it. Hidden files mislead nobody.
+        """
+        if self._fence is None or not self._buffer or self._address["Key"].rpartition("/")[2].startswith("."):
+            return False
+        return with_retries(lambda: self._client.etag(self._address), self._address["Bucket"]) is None
+
+    def _listed(self, number: int, answer: dict[str, Any]) -> dict[str, Any]:
+        part = answer.get("CopyPartResult", answer)
+        # An upload that was begun with a checksum algorithm is completed only with each part's checksum.
+        names = ("ETag", f"Checksum{self._client.checksum_algorithm}")
+        return {"PartNumber": number, **{name: part[name] for name in names if name in part}}
 
 
 class _Download(io.RawIOBase):
@@ -226,8 +214,3 @@ class _Download(io.RawIOBase):
 
 def _spans(start: int, end: int, step: int) -> Iterator[str]:
     return (f"bytes={at}-{min(at + step, end) - 1}" for at in range(start, end, step))
-
-
-def _code(error: OSError) -> object:
-    """S3's own name for an error that s3fs has translated."""
-    return getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")

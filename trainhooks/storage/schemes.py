@@ -11,6 +11,7 @@ from trainhooks.errors import UsageError
 from trainhooks.storage.backend import Backend
 from trainhooks.storage.fsspec_bridge import FsspecBackend
 from trainhooks.storage.s3 import S3Backend
+from trainhooks.storage.s3_client import SILENCE_SECONDS
 
 _CHAINED = re.compile(r"::[\w+.\-]+://")
 # A forked child empties fsspec's cache. Collecting a client there would close the connections of its parent.
@@ -35,7 +36,9 @@ def connect(url: str) -> Backend:
     if is_s3(cls):
         # botocore's and s3fs's retries would multiply with ours, to hours.
         own = fsspec.config.apply_config(cls, {}).get("config_kwargs") or {}
-        options["config_kwargs"] = {"read_timeout": 30, "retries": {"total_max_attempts": 1}, **own}
+        ours = {"read_timeout": SILENCE_SECONDS, "retries": {"total_max_attempts": 1}}
+        # A request that had to queue for a connection would look stalled.
+        options["config_kwargs"] = {**ours, "max_pool_connections": 64, **own}
     fs, _ = fsspec.core.url_to_fs(url, **options)
     if fs.async_impl and fs.cachable:
         _clients[id(fs)] = fs

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from trainhooks import storage
-from trainhooks.errors import DamageError, StorageError, UsageError
+from trainhooks.errors import DamageError, UsageError
 from trainhooks.folder import commit, rollback
 from trainhooks.folder.catalogue import Record
 from trainhooks.folder.outputs import outputs_in
@@ -19,7 +19,7 @@ from trainhooks.folder.retention import Policy, reasons_to_keep
 from trainhooks.folder.verify import verify
 from trainhooks.formats.manifest import Retention
 from trainhooks.hooks.arguments import flag, optional_function, whole
-from trainhooks.storage.lock import FolderInUseError
+from trainhooks.storage.lock import FolderInUseError, refuse_if_locked
 from trainhooks.tools.reporting import OnProgress, counter
 from trainhooks.tools.run_folder import check_choice, choose_ranking, read_run
 from trainhooks.wording import argument
@@ -133,11 +133,10 @@ def _count(value: int | None, name: str, least: int = 1) -> int | None:
 def _lock(folder: str, stack: contextlib.ExitStack, *, writing: bool) -> None:
     try:
         if writing:
-            stack.enter_context(storage.locked(folder))
+            stack.enter_context(storage.locked(folder, take_over=False))
         else:
             # A dry run keeps no job from starting, and works in a folder that cannot be written.
-            with contextlib.suppress(StorageError), storage.locked(folder):
-                pass
+            refuse_if_locked(folder)
     except FolderInUseError as error:
         raise FolderInUseError(
             f"{folder} is in use by a live job: {error.owner}. It prunes for itself: wait until it ends, or stop it.",

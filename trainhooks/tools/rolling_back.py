@@ -65,8 +65,7 @@ def rollback(directory: str | os.PathLike[str], to: str | os.PathLike[str], *, s
             f"as live for {SILENCE:.0f} s."
         )
     with contextlib.ExitStack() as stack:
-        if storage.is_local(folder):
-            stack.enter_context(storage.locked(folder))
+        stack.enter_context(storage.locked(folder, take_over=False))
         records, launches = read_used_run(folder)
         verify(target := _named([record for record in records if not record.is_inherited], folder, to))
         origin, place = latest_origin(records), place_of(target)
