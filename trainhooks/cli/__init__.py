@@ -27,6 +27,7 @@ _COMMANDS = {
     "export": "convert, cut, merge or average weights",
     "prune": "remove the checkpoints that the retention rules do not keep",
     "check-resume": "find out whether your own script resumes exactly",
+    "launch": "keep a training command going through crashes, hangs, signals and requeues",
     "train": "train from a Hydra config",
 }
 _DEBUG = "TRAINHOOKS_DEBUG"

@@ -21,6 +21,7 @@ from trainhooks.wording import printable
 
 log = logging.getLogger(__name__)
 
+REASON = "termination notice"
 # All three clouds serve it here.
 _ADDRESS = "169.254.169.254"
 _POLL_SECONDS = 1.0
@@ -176,6 +177,6 @@ class Notices:
             else:
                 if notice is not None and not self._closed.is_set():
                     log.warning("%s gives notice for this machine: %s.", cloud.name, printable(notice[:200]))
-                    self.reason = f"{cloud.name}'s termination notice"
+                    self.reason = f"{cloud.name}'s {REASON}"
                     return
             self._closed.wait(_POLL_SECONDS)

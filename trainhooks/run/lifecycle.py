@@ -80,6 +80,7 @@ class Launch:
         )
         position.cursor.report = lambda message: findings.tell(message, context.request_error)
         ranks.together(lambda: self._begin_hooks(stack))
+        recorder.supervision.open(stack, position, lambda: recorder.stopped_by)
         self.check_savable()
         self._to = self._open_folder(directory, stack)
         self.pitfalls = Pitfalls(live, speaks=ranks.is_leader)
@@ -93,6 +94,12 @@ class Launch:
         context.run_id = origin.run
         savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background, recorder))
         stack.push(lambda kind, error, trace: _close_saver(saver, error))
+        # Before anything that may take long: once one rank has gone, its launcher may kill the others.
+        stack.push(
+            lambda kind, error, trace: recorder.supervision.note_ending(error, recorder.stopped_by, is_open=True)
+        )
+        if started.own:
+            recorder.supervision.note_resumed(position.step, position.epoch)
         self.points = SafePoints(saver, ranks, stages, context, self._wishes, position, findings, recorder)
         position.note_saved()
         if problem := findings.announce(ranks):

@@ -1,4 +1,4 @@
-"""What a launch tells the journal. Only the leader has one, and on the other ranks all this does nothing."""
+"""What a launch tells the journal. Only the leader has one; the other ranks only pass news on to a supervisor."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from trainhooks.journal.lines import Ending, Launched, Row, Saved
 from trainhooks.journal.writer import JournalWriter
 from trainhooks.run.readings import Readings
 from trainhooks.run.resume import Start, origin_of_launch
+from trainhooks.run.supervision import Supervision
 from trainhooks.saving.store import Store
 from trainhooks.state.secrets import without_secrets
 from trainhooks.state.training import live_state
@@ -45,6 +46,7 @@ class Recorder:
         self._followers = Followers(())
         self._is_saving = False
         self.stopped_by: str | None = None
+        self.supervision = Supervision()
 
     def open(self, context: HookContext, past: Past, started: Start, followers: Sequence[Follower]) -> Origin:
         """On the leader, once the launch has loaded what it starts from."""
@@ -103,6 +105,7 @@ class Recorder:
             self._readings.add(step, epoch, metrics)
 
     def note_replayed(self) -> None:
+        self.supervision.note_work()
         if self._journal is not None:
             self._journal.resuming_seconds = time.time() - self._began - self._journal.saving_seconds
 
@@ -126,6 +129,7 @@ class Recorder:
             self._journal.write(durable=True)
 
     def after_commit(self, record: Record) -> None:
+        self.supervision.note_saved(record)
         if self._journal is not None:
             progress = record.manifest.progress
             self._journal.add_save(

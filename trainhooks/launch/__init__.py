@@ -1,0 +1,1 @@
+"""What ``trainhooks launch`` does: keep one command going until it has finished. No torch."""
