@@ -2,16 +2,17 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from trainhooks import ResumableLoader
 from trainhooks.compat import loader_starts
 
 
-@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader, ResumableLoader])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
 def test_each_pass_is_counted_when_it_begins_and_not_at_its_later_batches(kind, options):
     loader = kind(range(3), **options)
     for _ in range(2):
         with loader_starts.counted() as counter:
-            batches = iter(loader)
+            next(batches := iter(loader))
             at_the_start = counter.starts
             list(batches)
         assert counter.starts == at_the_start > 0

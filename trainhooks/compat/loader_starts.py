@@ -45,11 +45,16 @@ def counted() -> Iterator[Counter]:
                 setattr(_BaseDataLoaderIter, name, method)
 
 
+def note_start() -> None:
+    """For a loader that begins a pass without torch's iterator."""
+    for counter in _counters:
+        counter.starts += 1
+
+
 def _counting(method: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(method)
     def count_and_call(*args: Any, **kwargs: Any) -> None:
-        for counter in _counters:
-            counter.starts += 1
+        note_start()
         method(*args, **kwargs)
 
     return count_and_call

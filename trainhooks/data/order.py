@@ -1,9 +1,8 @@
 """Cut one epoch's order into the batches of one rank, starting at any position."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import xxhash
@@ -79,8 +78,7 @@ class SampledOrder:
                 chunk = list(islice(items, _READ_AHEAD))
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(NamedTuple):
     """One rank's part of one step."""
 
     items: list[Any]

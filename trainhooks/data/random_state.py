@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainhooks.compat import numpy_state
+from trainhooks.compat import numpy_state, python_state
 from trainhooks.data import devices
 from trainhooks.errors import MismatchError
 
@@ -120,10 +120,10 @@ def unpack_numpy(state: Any) -> Any:
 
 
 def _host_undo() -> Callable[[], None]:
-    python, undo_numpy, cpu = random.getstate(), numpy_state.undo_point(), torch.get_rng_state()
+    undo_python, undo_numpy, cpu = python_state.undo_point(), numpy_state.undo_point(), torch.get_rng_state()
 
     def undo() -> None:
-        random.setstate(python)
+        undo_python()
         undo_numpy()
         torch.set_rng_state(cpu)
 

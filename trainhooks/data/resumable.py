@@ -5,13 +5,14 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from trainhooks.compat import worker_info
+from trainhooks.compat import loader_starts, worker_info
 from trainhooks.data import carried, devices, pipeline, random_state
 from trainhooks.data.order import BuiltInOrder, Order, SampledOrder, derive_seed, shares
 from trainhooks.errors import MismatchError, UsageError
@@ -19,6 +20,8 @@ from trainhooks.errors import MismatchError, UsageError
 logger = logging.getLogger(__name__)
 
 T_co = TypeVar("T_co", covariant=True)
+
+_TASKS_AHEAD = 32
 
 
 class ResumableLoader(DataLoader[T_co]):
@@ -160,15 +163,24 @@ class ResumableLoader(DataLoader[T_co]):
             yield derive_seed(self.seed, epoch, share.offset, replica), index
 
     def _batches(self) -> Iterator[Any]:
+        if not (self.num_workers or self.pin_memory):
+            # An inner loader would have nothing to do, and each batch would pay for its profiler range.
+            loader_starts.note_start()
+            tasks = self._feed.tasks
+            # A user's sampler may see how far it has been read.
+            return map(self._seeded().__getitem__, _in_advance(tasks) if self._custom_order is None else tasks)
         engine = self._new_engine() if self._engine is None else self._engine
         engine.generator.manual_seed(derive_seed(self.seed, self._epoch, *self._ranks()) % 2**63)
         if self.persistent_workers:
             self._engine = engine
         return iter(engine)
 
+    def _seeded(self) -> "_SeededBatches":
+        return _SeededBatches(self.dataset, self.collate_fn, self.batch_sampler is not None)
+
     def _new_engine(self) -> DataLoader[Any]:
         return DataLoader(
-            _SeededBatches(self.dataset, self.collate_fn, self.batch_sampler is not None),
+            self._seeded(),
             batch_size=None,
             sampler=self._feed,
             collate_fn=_unchanged,
@@ -296,6 +308,12 @@ class _SeededBatches(Dataset[Any]):
         if load_many := getattr(self.dataset, "__getitems__", None):
             return self.collate(load_many(index))
         return self.collate([self.dataset[one] for one in index])
+
+
+def _in_advance(tasks: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Tasks are several times quicker to make in a row than each after a batch, which empties the caches."""
+    while some := list(islice(tasks, _TASKS_AHEAD)):
+        yield from some
 
 
 def _unchanged(batch: Any) -> Any:
