@@ -100,12 +100,13 @@ class CheckpointHook(Hook):
         # One rank's clock decides for all.
         if not (self.every_minutes or self._budget) or not context.is_leader:
             return
-        last = context.last_save
-        if self._budget is not None and self._budget.is_due(last):
+        if self._budget is not None and self._budget.is_due(context.last_save):
             self._request(context, "max_overhead")
-        if self.every_minutes and not (last and last.is_busy):
-            since = time.monotonic() - (last.started_at if last else self._clock)
-            if since >= self.every_minutes * 60:
+        # A save only ever moves the clock on, so most steps need not ask for the last one.
+        if self.every_minutes and (now := time.monotonic()) - self._clock >= self.every_minutes * 60:
+            if last := context.last_save:
+                self._clock = last.started_at
+            if now - self._clock >= self.every_minutes * 60 and not (last and last.is_busy):
                 self._request(context, "every_minutes")
 
     def _request(self, context: HookContext, reason: str, *, periodic: bool = True, pinned: bool = False) -> None:

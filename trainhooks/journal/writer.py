@@ -55,7 +55,7 @@ class JournalWriter:
         self.resuming_seconds, self.saving_seconds = time.time() - launched.time, 0.0
         self._directory, self._launched, self._on_rows = directory, launched, on_rows
         self._reached = launched.step, launched.epoch
-        self._queue: deque[tuple[int, int, Mapping[str, float]] | Saved] = deque()
+        self._queue: deque[Row | Saved] = deque()
         self._saves, self._is_failing, self._is_idle = 0, False, is_idle
         self._is_local = storage.is_local(directory)
         # The last part takes the new lines. Any before it are yet to be stored whole.
@@ -68,7 +68,8 @@ class JournalWriter:
 
     def add(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
         if metrics:
-            self._queue.append((step, epoch, metrics))
+            # A dict of numbers is nothing to the garbage collector. Waiting tuples would set off full collections.
+            self._queue.append(lines.row_of(step, epoch, metrics))
         self._reached = step, epoch
 
     def add_save(self, saved: Saved) -> None:
@@ -129,8 +130,7 @@ class JournalWriter:
     def _new_lines(self, ending: Ending | None, cause: str | None) -> bytes:
         # The counters are read first, so that they never vouch for a row that is still to come.
         beat = Beat(time.time(), *self._reached, self.resuming_seconds, self.saving_seconds, self._saves)
-        queued = [self._queue.popleft() for _ in range(len(self._queue))]
-        new: list[Row | Event] = [item if isinstance(item, Saved) else lines.row_of(*item) for item in queued]
+        new: list[Row | Event] = [self._queue.popleft() for _ in range(len(self._queue))]
         self._on_rows([item for item in new if isinstance(item, dict)])
         return lines.encode(*new, replace(beat, ending=ending, cause=cause))
 

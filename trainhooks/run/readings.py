@@ -30,6 +30,12 @@ class Readings:
                 continue
             if type(value) is float:
                 values[key] = value
+            elif type(value) is torch.Tensor and value.is_cpu:
+                # No contextlib.suppress: each step would pay more for it than for the reading.
+                try:
+                    values[key] = float(value.item())
+                except (TypeError, RuntimeError):
+                    continue
             elif isinstance(value, torch.Tensor) and not value.is_cpu:
                 if value.numel() != 1:
                     continue

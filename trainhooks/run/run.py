@@ -285,12 +285,12 @@ class Run:
         return self._open
 
     def _checked(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        if not isinstance(metrics, Mapping):
+        if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise UsageError(
                 f"metrics must map names to numbers, as in {{'loss': loss}}; got {type(metrics).__name__}."
             )
         # Reading a GPU tensor waits for the GPU, so a value is read only when its name is new, or for a save.
-        if not metrics.keys() <= self._metric_names:
+        if not self._metric_names.issuperset(metrics):
             self._metric_names.update(numeric_metrics(metrics))
         return dict(metrics)
 
