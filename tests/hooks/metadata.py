@@ -7,23 +7,12 @@ import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import trainhooks as th
-
 
 def until(condition):
     deadline = time.monotonic() + 30
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
-
-
-class At(th.Hook):
-    def __init__(self, step, action):
-        self.step, self.action = step, action
-
-    def after_step(self, context):
-        if context.step == self.step:
-            self.action()
 
 
 def event(kind, machine="pool_3", **more):

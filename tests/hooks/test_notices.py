@@ -8,7 +8,8 @@ import pytest
 from hydra import compose, initialize_config_module
 
 import trainhooks as th
-from tests.hooks.metadata import At, event, serving, until
+from tests.hooks.metadata import event, serving, until
+from tests.journal.jobs import Do
 from tests.training import Job, alarms, assert_same, names
 from trainhooks.config import build_hooks
 from trainhooks.hooks import clouds
@@ -34,7 +35,7 @@ def test_a_notice_saves_and_stops_and_no_proxy_is_used(tmp_path, service, cloud,
     with serving() as proxy:
         for name in ("http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY"):
             monkeypatch.setenv(name, proxy.address if "http" in name.lower() else "")
-        hooks = [At(1, service.await_polls), At(2, service.doom), hook(cloud, service)]
+        hooks = [Do(1, service.await_polls), Do(2, service.doom), hook(cloud, service)]
         assert Job(tmp_path / "b").train(2, hooks).exit_code == 75
     assert proxy.requests == []
     assert names(tmp_path / "b") == ["iter_2"]
@@ -94,7 +95,7 @@ def test_a_wrong_answer_warns_once_and_polling_goes_on(tmp_path, service, cloud,
         del service.answer
         service.doom()
 
-    assert Job(tmp_path).train(1, [At(1, service.await_polls), At(2, recover), hook(cloud, service)]).exit_code == 75
+    assert Job(tmp_path).train(1, [Do(1, service.await_polls), Do(2, recover), hook(cloud, service)]).exit_code == 75
     assert [text.startswith("Cannot read") for text in alarms(caplog)] == [True, False]
     assert names(tmp_path) == ["iter_2"]
 
@@ -104,7 +105,7 @@ def test_a_service_that_refuses_or_never_answers_holds_nothing_up(tmp_path, monk
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         polling = th.PreemptionHook(notices="gcp", notices_address=f"127.0.0.1:{port.getsockname()[1]}")
-        assert Job(tmp_path / "a").train(1, [At(1, lambda: until(lambda: alarms(caplog))), polling]).exit_code is None
+        assert Job(tmp_path / "a").train(1, [Do(1, lambda: until(lambda: alarms(caplog))), polling]).exit_code is None
         port.listen()
         with Job(tmp_path / "b").open([polling]) as run:
             connection, _ = port.accept()
@@ -119,7 +120,7 @@ def test_from_hydra(tmp_path, service):
     with initialize_config_module("trainhooks.configs", version_base="1.3"):
         keys = ["notices=gcp", f"notices_address={service.address}", "grace_seconds=25", "slurm_margin_seconds=null"]
         cfg = compose("trainhooks", ["hooks=[preemption]", *(f"hooks.preemption.{key}" for key in keys)])
-    assert Job(tmp_path).train(1, [At(1, service.doom), *build_hooks(cfg).values()]).exit_code == 75
+    assert Job(tmp_path).train(1, [Do(1, service.doom), *build_hooks(cfg).values()]).exit_code == 75
 
 
 class Narrower(th.PreemptionHook):

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import trainhooks as th
-from tests.hooks.metadata import At, until
+from tests.hooks.metadata import until
+from tests.journal.jobs import Do
 from tests.training import Job, alarms, assert_same, names
 from trainhooks.hooks import time_limit
 
@@ -62,7 +63,7 @@ def test_grace_warns_once_if_a_step_and_a_save_do_not_fit(tmp_path, clock, caplo
 def test_grace_does_not_wait_for_a_distant_first_save(tmp_path, clock, caplog):
     told = []
     hooks = [th.CheckpointHook(every_epochs=None), th.PreemptionHook(grace_seconds=100)]
-    train(tmp_path, clock, [*hooks, At(5, lambda: told.extend(alarms(caplog)))], step=40, save=70)
+    train(tmp_path, clock, [*hooks, Do(5, lambda: told.extend(alarms(caplog)))], step=40, save=70)
     saves = [(item.name, item.reasons) for item in th.list_checkpoints(tmp_path)]
     assert saves == [("iter_3", ("grace_seconds",)), ("epoch_3", ("last",))]
     assert len(told) == 1
@@ -97,7 +98,7 @@ def slurm(tmp_path, monkeypatch):
 
 def test_it_has_saved_before_the_end_with_no_signal(tmp_path, clock, slurm, caplog):
     slurm.ends_in(1050)
-    hooks = [At(1, slurm.await_reading), th.CheckpointHook(), th.PreemptionHook(signals=())]
+    hooks = [Do(1, slurm.await_reading), th.CheckpointHook(), th.PreemptionHook(signals=())]
     assert train(tmp_path / "b", clock, hooks, step=100, save=150).exit_code == 75
     # Step 5 ends at 650 s, and one more step, two saves and the margin would end at 1060 s.
     assert names(tmp_path / "b") == ["epoch_1", "iter_5"]
@@ -111,13 +112,13 @@ def test_it_has_saved_before_the_end_with_no_signal(tmp_path, clock, slurm, capl
 def test_it_follows_a_limit_that_is_changed(tmp_path, clock, slurm, monkeypatch, at_first, then, status):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(round(time.time() + 300)))
     slurm.ends_in(at_first)
-    hooks = [At(1, slurm.await_reading), At(2, lambda: (slurm.ends_in(then), slurm.await_reading()))]
+    hooks = [Do(1, slurm.await_reading), Do(2, lambda: (slurm.ends_in(then), slurm.await_reading()))]
     assert train(tmp_path / "run", clock, [*hooks, th.PreemptionHook()], step=50).exit_code == status
 
 
 def test_an_outage_of_the_controller_keeps_the_last_answer(tmp_path, clock, slurm, caplog):
     slurm.ends_in(300)
-    hooks = [At(1, slurm.await_reading), At(2, lambda: ((tmp_path / "answer").unlink(), slurm.await_reading()))]
+    hooks = [Do(1, slurm.await_reading), Do(2, lambda: ((tmp_path / "answer").unlink(), slurm.await_reading()))]
     assert train(tmp_path / "run", clock, [*hooks, th.PreemptionHook()], step=50).exit_code == 75
     assert alarms(caplog) == []
 
@@ -127,7 +128,7 @@ def test_without_squeue_the_variable_counts_unless_it_is_stale(
     tmp_path, clock, slurm, monkeypatch, caplog, seconds, status, warnings
 ):
     monkeypatch.setenv("SLURM_JOB_END_TIME", str(round(time.time() + seconds)))
-    hooks = [At(1, slurm.await_reading), th.CheckpointHook(), th.PreemptionHook()]
+    hooks = [Do(1, slurm.await_reading), th.CheckpointHook(), th.PreemptionHook()]
     assert train(tmp_path / "run", clock, hooks, step=50).exit_code == status
     assert ["end time is not known" in text for text in alarms(caplog)] == [True] * warnings
 
@@ -138,5 +139,5 @@ def test_it_is_off_under_submitit_and_when_told(tmp_path, slurm, monkeypatch, un
     if under_submitit:
         monkeypatch.setenv("SUBMITIT_EXECUTOR", "slurm")
     hook = th.PreemptionHook() if under_submitit else th.PreemptionHook(slurm_margin_seconds=None)
-    assert Job(tmp_path / "run").train(1, [At(1, lambda: time.sleep(0.1)), hook]).exit_code is None
+    assert Job(tmp_path / "run").train(1, [Do(1, lambda: time.sleep(0.1)), hook]).exit_code is None
     assert (tmp_path / "calls").read_text() == ""
