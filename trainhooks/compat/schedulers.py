@@ -14,7 +14,7 @@ from typing import Any
 BASES = ("base_lrs", "base_values")
 LATEST = ("_last_lr", "_last_value")
 _COUNTERS = ("_global_step", "last_epoch", "event_index")
-_WRAPPERS = {"AcceleratedScheduler": "scheduler", "Attributes": "holder"}
+_WRAPPERS = {"AcceleratedScheduler": "scheduler", "DeepSpeedSchedulerWrapper": "scheduler", "Attributes": "holder"}
 
 
 def inner(scheduler: Any) -> Any:

@@ -45,6 +45,7 @@ _DTYPES = {
 # Older releases of torch lack these.
 _NEWER = {"float4_e2m1fn_x2": "F4", "float8_e8m0fnu": "F8_E8M0"}
 _DTYPES |= {getattr(torch, name): code for name, code in _NEWER.items() if hasattr(torch, name)}
+DTYPES_BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
 
 
 @dataclass(frozen=True)

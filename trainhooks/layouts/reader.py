@@ -15,11 +15,12 @@ import torch
 from trainhooks import storage
 from trainhooks.errors import DamageError, FormatError, StorageError
 from trainhooks.folder.catalogue import Record
-from trainhooks.formats import detect, plain, trainer_state
+from trainhooks.formats import detect, pieces, plain, trainer_state
 from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import COPY, MODEL, RANK, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import StoredState
 from trainhooks.layouts import codec as codecs
+from trainhooks.layouts import parts
 from trainhooks.layouts.access import Files
 from trainhooks.layouts.codec import Codec
 from trainhooks.layouts.sharded import FOLDERS, METADATA, PLACEHOLDER, REST, TORCH_METADATA, is_sharded
@@ -50,6 +51,7 @@ class Reader:
         self._files, self._sharded = Files(record, stack, mapped=mapped), is_sharded(record)
         self._read = functools.partial(_read, self._files, codec, trusted=trusted, mapped=mapped)
         self._trainer_suffix = trainer_state_suffix(record)
+        self.parts = parts.PartsReader(self._files, self._read) if parts.is_in_parts(record) else None
 
     def open_everywhere(self, ranks: Ranks, *, all_state: bool) -> None:
         """Verify all that the ranks are about to read, and so raise any damage on all of them."""
@@ -61,13 +63,17 @@ class Reader:
             if all_state or file.role == MODEL or (needs_trainer_state and file.suffix == self._trainer_suffix)
         ]
 
-        def wanted_by(rank: int) -> list[StoredFile]:
-            return [file for file in wanted if not self._sharded or (file.rank or 0) % ranks.world_size == rank]
+        is_spread = self._sharded or self.parts is not None
 
-        self._files.check_everywhere(wanted_by, ranks, send=not self._sharded)
+        def wanted_by(rank: int) -> list[StoredFile]:
+            return [file for file in wanted if not is_spread or (file.rank or 0) % ranks.world_size == rank]
+
+        self._files.check_everywhere(wanted_by, ranks, send=not is_spread)
 
     def weights(self, receivers: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         """The model's state dict. A sharded checkpoint gives each sharded tensor in ``receivers`` only its shard."""
+        if self.parts is not None:
+            return pieces.fetch_all(self.lazy_weights())
         if not self._sharded:
             weights: Mapping[str, Any] = plain.decode(self._read(self.record.files(MODEL)[0].suffix, MODEL))
             return weights
@@ -86,6 +92,8 @@ class Reader:
     def lazy_weights(self) -> LazyWeights:
         """A sharded model's state dict, whose tensors are put together only when they are asked for."""
         self._files.check(self.record.files(MODEL))
+        if self.parts is not None:
+            return pieces.lazily(self.parts.weights())
         outline, fetch = self.shards(MODEL).outline()
         outline.update({alias: outline[owner] for alias, owner in self._model_facts.ties.items()})
         return set_metadata(LazyWeights(outline, fetch), self._versions)
@@ -140,6 +148,8 @@ class Reader:
 
 
 def trainer_state_suffix(record: Record) -> str:
+    if parts.is_in_parts(record):
+        return parts.REST
     return REST if is_sharded(record) else record.files(TRAINER_STATE)[0].suffix
 
 
@@ -157,7 +167,7 @@ def _read(files: Files, codec: Codec | None, suffix: str, role: str, *, trusted:
 def _is_from_before(record: Record, codec: Codec, role: str, suffix: str) -> bool:
     """Whether a file that records no format of its own was written before the user's processor came into use."""
     own_suffix = codec.model_suffix if role == MODEL else codec.trainer_state_suffix
-    is_other = is_sharded(record) or suffix != own_suffix
+    is_other = is_sharded(record) or parts.is_in_parts(record) or suffix != own_suffix
     return record.manifest.version > 1 and codecs.has_own_format(codec, role) and is_other
 
 

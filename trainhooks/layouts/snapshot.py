@@ -16,6 +16,7 @@ import torch
 
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats.manifest import Manifest, Origin, Retention, StoredFile
+from trainhooks.formats.pieces import Cut
 from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.layouts.access import SharedFolders
 from trainhooks.ranks import Ranks
@@ -37,6 +38,16 @@ class Occasion:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """For a model of which each rank has only pieces. ``ties`` has each later name of a parameter, with its first."""
+
+    cuts: Mapping[str, Cut]
+    ties: Mapping[str, str]
+    # This rank's part of the state of the engine that has cut them.
+    engine: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """One rank's share of a checkpoint. Its tensors are the live ones until they are staged."""
 
@@ -50,11 +61,14 @@ class Snapshot:
     # What has been made of it. The record is not lost on its way out through a processor's public method.
     committed: list[Record] = field(default_factory=list)
     cancelled: threading.Event = field(default_factory=threading.Event)
+    parts: Parts | None = None
 
     def transformed(self, change: Callable[[Any], Any]) -> Snapshot:
         """``change`` gets all the values as one tree, so that it sees which tensors are tied."""
-        model, trainer, own = change((self.model, vars(self.trainer), vars(self.own)))
-        return replace(self, model=model, trainer=StoredState(**trainer), own=RankState(**own))
+        values = (self.model, vars(self.trainer), vars(self.own), self.parts and self.parts.engine)
+        model, trainer, own, engine = change(values)
+        parts = self.parts and replace(self.parts, engine=engine)
+        return replace(self, model=model, trainer=StoredState(**trainer), own=RankState(**own), parts=parts)
 
     def manifest(
         self, files: Sequence[StoredFile] = (), finite: bool = True, readers: Mapping[str, str] | None = None

@@ -30,7 +30,7 @@ _INCIDENTAL = re.compile(r"version$|path$|^_|^use_cache$|^auto_mapping$")
 
 def contents(state: TrainingState, tokenizer: Any, *, beside: str) -> dict[str, bytes]:
     files = {"configuration.json": json.dumps(live_state(state).config or {}, indent=2).encode() + b"\n"}
-    model: Any = unwrap(state.model)
+    model: Any = unwrap(live_state(state).model)
     with scratch_folder(beside) as scratch:
         if tokenizer is not None:
             tokenizer.save_pretrained(scratch)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -28,6 +29,8 @@ from trainhooks.ranks import Ranks
 from trainhooks.state import foreign
 from trainhooks.state.collector import collector_paused
 from trainhooks.state.fitting import owned_copy
+from trainhooks.state.live import LiveState
+from trainhooks.state.parts import engine_loading
 from trainhooks.state.restore import LoadReport, Restore, needs_every_rank
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.tensors.cloning import cloning_on_every_core
@@ -73,13 +76,12 @@ class Load:
         with collector_paused(), contextlib.ExitStack() as stack, restore.undo:
             reader = Reader(record, stack, self.codec)
             reader.open_everywhere(ranks, all_state=self.all_state)
-            weights = ranks.together(
-                lambda: reader.weights(unwrapped_state_dict(live.model) if is_sharded(record) else {})
-            )
+            weights = ranks.together(lambda: _weights(reader, live))
             if not self.all_state:
                 return restore.weights(weights, ranks.together(reader.skipped))
             try:
                 stored = ranks.together(lambda: _fitted_trainer_state(reader, restore))
+                restore.engine = ranks.together(lambda: engine_loading.plan(live, reader.parts, stored, ranks))
             except MismatchError as error:
                 # An optimizer that does not fit is most often the sign of a model that does not.
                 restore.check_weights(weights, ranks.together(reader.skipped))
@@ -93,6 +95,8 @@ class Load:
         """Another tool's checkpoint, or a copy of our pair. Every rank reads it, and the zip's CRCs vouch for it."""
         live, ranks = live_state(self.state), self.ranks
         restore, pair = Restore(live, ranks, path, self.strict), ranks.together(lambda: self._pair_at(path))
+        if self.all_state and live.engine is not None:
+            raise MismatchError(f"Cannot load {path}. {engine_loading.NOT_AN_ENGINES}")
         copied = ranks.together(pair.trainer_state)
         if copied is not None:
             weights = ranks.together(lambda: pair.weights(copied))
@@ -119,6 +123,12 @@ class Load:
         report = restore()
         self.state.progress, self.state.metrics = stored.progress, dict(stored.metrics)
         return report
+
+
+def _weights(reader: Reader, live: LiveState) -> Mapping[str, Any]:
+    if live.engine is not None and reader.parts is not None:
+        return reader.parts.weights()
+    return reader.weights(unwrapped_state_dict(live.model) if is_sharded(reader.record) else {})
 
 
 def _with_all_ranks(pair: CopiedPair, stored: StoredState) -> StoredState:

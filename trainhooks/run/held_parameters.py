@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import Module
 
+from trainhooks.compat.deepspeed_objects import is_partitioned
 from trainhooks.tensors.equality import same_bits
 from trainhooks.tensors.identity import is_dense, local_part
 from trainhooks.tensors.names import unwrapped_parameters
@@ -34,5 +35,5 @@ def with_parameters(put_back: Callable[[], None], model: Module, *, frozen_too: 
 def _values(model: Module, *, frozen_too: bool) -> dict[str, torch.Tensor]:
     reshard(model)
     parameters = {name: item for name, item in unwrapped_parameters(model).items() if frozen_too or item.requires_grad}
-    values = {name: local_part(item).detach() for name, item in parameters.items()}
+    values = {name: local_part(item).detach() for name, item in parameters.items() if not is_partitioned(item)}
     return {name: value for name, value in values.items() if is_dense(value) and not value.is_meta}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
 from trainhooks.state.checks import views
 from trainhooks.state.live import LiveState, label, scope_of
-from trainhooks.state.parts import gradients, model, objects, optimizers, platform, replicas
+from trainhooks.state.parts import engine, gradients, model, objects, optimizers, platform, replicas
 from trainhooks.state.parts.gradients import Gradients
 from trainhooks.state.training import numeric_metrics
 from trainhooks.tensors.identity import is_dtensor
@@ -70,7 +71,8 @@ def capture(
         del weights[name]
     buffers = frozenset(unwrapped_buffers(live.model))
     own = replace(own, buffers=replicas.differing_buffers(weights, buffers, ranks))
-    return Snapshot(weights, replace(shared, skipped=skipped), own, buffers, ranks)
+    snapshot = Snapshot(weights, replace(shared, skipped=skipped), own, buffers, ranks)
+    return snapshot if live.engine is None else ranks.together(partial(engine.in_parts, snapshot, live.engine))
 
 
 def _shared(

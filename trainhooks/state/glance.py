@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainhooks.compat.deepspeed_objects import partition_of
 from trainhooks.formats import plain
 from trainhooks.state.checks.differences import differences
 from trainhooks.state.live import LiveState, label, scope_of, stateful_objects
@@ -39,7 +40,8 @@ class Glance:
     def _look(self) -> dict[str, Any]:
         live, scope = self._live, scope_of(self._live)
         reshard(live.model)
-        seen: dict[str, Any] = {f"model.{name}": item for name, item in unwrapped_parameters(live.model).items()}
+        parameters = unwrapped_parameters(live.model).items()
+        seen: dict[str, Any] = {f"model.{name}": partition_of(item) for name, item in parameters}
         for key, optimizer in live.optimizers.items():
             name = label("optimizer", key)
             if isinstance(state := getattr(optimizer, "state", None), Mapping):

@@ -18,6 +18,7 @@ from trainhooks.state.wrappers import Stateful as Stateful
 from trainhooks.state.wrappers import as_given, as_part
 
 if TYPE_CHECKING:
+    from trainhooks.compat.deepspeed_engine import ZeroEngine
     from trainhooks.state.audit.audit import Audit
     from trainhooks.state.settings.steering import Settings
     from trainhooks.state.structure.built import Built
@@ -61,6 +62,8 @@ class LiveState:
     # Only a ``Run`` knows how the objects were built.
     built: Built | None = None
     settings: Settings | None = None
+    # It holds the values of the model's parameters, and the state of their optimizer.
+    engine: ZeroEngine | None = None
 
 
 def label(argument: str, name: str) -> str:

@@ -18,6 +18,7 @@ from trainhooks.state.fitting import Fit, fitted
 from trainhooks.state.live import LiveState, Stateful, label, scope_of
 from trainhooks.state.object_loader import ObjectLoader
 from trainhooks.state.parts import gradients, model, optimizers, platform, replicas
+from trainhooks.state.parts.engine_loading import EngineLoad
 from trainhooks.state.public_config import config_changes
 from trainhooks.state.settings.steering import Steering
 from trainhooks.state.structure.tensors import rebuild
@@ -51,6 +52,7 @@ class Restore:
     strict: bool
     # Takes back all that has been changed so far. It is emptied once nothing can refuse the load any more.
     undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    engine: EngineLoad | None = None
     _restored: list[str] = field(default_factory=list)
     _caveats: list[str] = field(default_factory=list)
 
@@ -91,6 +93,8 @@ class Restore:
             ranks.together(plan.apply)
             self.undo.pop_all()
         ranks.together(loader.finish)
+        if self.engine is not None:
+            self._caveats += ranks.together(self.engine.apply)
         if not foreign:
             self._note_unrepaired(ranks.together(lambda: [*model.check(live, plan, weights), *loader.check()]))
             self._caveats += loader.casts()

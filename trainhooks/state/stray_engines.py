@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.nn import Module
@@ -14,18 +14,21 @@ from trainhooks.state.live import LiveState, label, stateful_objects
 _WAY_OUT = (
     "Pass the engine itself as model, with processor=DeepSpeedProcessor() from trainhooks.integrations.deepspeed."
 )
+_ONLY_ONE = "A run holds one engine, as its model. Leave out a model that does not train."
 
 
-def refuse_stray_engines(live: LiveState) -> None:
+def refuse_stray_engines(live: LiveState, beside_engine: Mapping[str, Any] | None = None) -> None:
+    """Where the model is an engine that will be saved, ``beside_engine`` has the optimizers that are not its own."""
     if not deepspeed.is_in_use():
         return
-    optimizers = {label("optimizer", name): item for name, item in live.optimizers.items()}
-    for name, item in {"model": live.model, **optimizers, **stateful_objects(live)}.items():
+    model, given = ({"model": live.model}, live.optimizers) if beside_engine is None else ({}, beside_engine)
+    optimizers = {label("optimizer", name): item for name, item in given.items()}
+    for name, item in {**model, **optimizers, **stateful_objects(live)}.items():
         if (found := _stray_in(item)) is not None:
-            aside = "" if name in ("model", *optimizers) else " Leave out a model that does not train."
+            way_out = _WAY_OUT if beside_engine is None and name in (*model, *optimizers) else _ONLY_ONE
             raise UsageError(
                 f"{name} holds {found}, whose state DeepSpeed spreads over the ranks, so it would not be saved whole. "
-                f"{_WAY_OUT}{aside}"
+                f"{way_out}"
             )
 
 

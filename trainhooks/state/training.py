@@ -54,7 +54,8 @@ def live_state(state: TrainingState) -> LiveState:
         raise UsageError(f"Expected a TrainingState(model, optimizer, ...), not a {type(state).__name__}.")
     if state not in _LIVE:
         _LIVE[state] = _checked(state)
-    _LIVE[state].model = state.model
+    if _LIVE[state].engine is None:
+        _LIVE[state].model = state.model
     return _LIVE[state]
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from trainhooks.compat import deepspeed_objects
 from trainhooks.compat.torch_modules import HIDDEN_CHILDREN, WRAPPED_CHILD, buffer_table, child_table, parameter_table
 from trainhooks.compat.torch_modules import metadata_of as metadata_of
 from trainhooks.compat.torch_modules import set_metadata as set_metadata
@@ -90,10 +91,19 @@ def unwrapped_state_dict(model: Module) -> OrderedDict[str, Any]:
     state = model.state_dict()
     rename = path_unwrapper(model)
     result = OrderedDict((rename_owner(name, rename), value) for name, value in state.items())
+    if deepspeed_objects.is_in_use():
+        result.update(_outlines(model, result))
     if (metadata := metadata_of(state)) is not None:
         # The wrapped module comes after its wrapper, so its version is the one that stays.
         set_metadata(result, {rename(path): entry for path, entry in metadata.items()})
     return result
+
+
+def _outlines(model: Module, names: Collection[str]) -> dict[str, Tensor]:
+    """A meta tensor for each ZeRO-3 parameter, whose own shape comes and goes."""
+    held = {name: item for name, item in unwrapped_parameters(model).items() if deepspeed_objects.is_partitioned(item)}
+    outlines = {id(item): deepspeed_objects.outline_of(item) for item in held.values()}
+    return {name: outlines[id(item)] for name, item in held.items() if name in names}
 
 
 def path_unwrapper(model: Module) -> Callable[[str], str]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 
+from trainhooks.compat.deepspeed_objects import is_managed
 from trainhooks.compat.torch_modules import call_hooks
 from trainhooks.state.audit import limits
 
@@ -65,7 +66,7 @@ def bound_generators(function: Any) -> Iterator[tuple[tuple[str, str], Any]]:
 
 def parameter_attributes(parameter: torch.nn.Parameter) -> dict[str, Any]:
     """A subclass keeps its own workings there, and libraries their marks under private names."""
-    table = limits.own_dict(parameter) if type(parameter) is torch.nn.Parameter else {}
+    table = limits.own_dict(parameter) if type(parameter) is torch.nn.Parameter and not is_managed(parameter) else {}
     return {name: item for name, item in table.items() if not name.startswith("_") and name != limits.IGNORE}
 
 

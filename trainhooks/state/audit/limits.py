@@ -19,7 +19,7 @@ import torch
 from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from trainhooks.compat import bookkeeping
+from trainhooks.compat import bookkeeping, deepspeed_objects
 
 # A class lists under this name the attributes that the audit is to leave alone.
 IGNORE = "trainhooks_ignore"
@@ -93,6 +93,8 @@ def attributes(value: object) -> dict[str, Any]:
     kind: type = type(value)
     reading, table = reading_of(kind), own_dict(value)
     skipped = reading.skipped | _names(table[IGNORE]) if IGNORE in table else reading.skipped
+    if added := deepspeed_objects.own_attributes(table):
+        skipped |= added
     found = {
         name: item
         for name, item in table.items()

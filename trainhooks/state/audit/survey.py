@@ -16,10 +16,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from trainhooks.compat.bookkeeping import global_generators
+from trainhooks.compat.deepspeed_objects import is_partitioned
 from trainhooks.compat.torch_modules import buffer_table, child_table, parameter_table, unsaved_buffers
 from trainhooks.state.audit import attached, limits, marks
 from trainhooks.state.audit.attached import GENERATORS
 from trainhooks.state.audit.coverage import Coverage
+from trainhooks.state.engine import EngineOptimizer
 from trainhooks.state.wrappers import GeneratorState
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import is_dense
@@ -78,6 +80,8 @@ class Survey:
             self._claim(unwrap(root) if isinstance(root, Module) else root, (label,))
             if isinstance(root, GeneratorState):
                 self._elsewhere.add(id(root.generator))
+            elif isinstance(root, EngineOptimizer):
+                self._elsewhere.add(id(root.optimizer))
         for label, root in roots.items():
             if isinstance(root, Module):
                 self._claim_registered(unwrap(root), (label,))
@@ -215,7 +219,7 @@ class Survey:
                 self._coverage.add(
                     item
                     for name, item in tensors.items()
-                    if item is not None and name not in unsaved and not is_dense(item)
+                    if item is not None and name not in unsaved and (not is_dense(item) or is_partitioned(item))
                 )
         elif isinstance(value, Optimizer) and self._is_saved_whole(value, path):
             # This spares the walk a node for each moment of each parameter.

@@ -15,10 +15,13 @@ from trainhooks.state.checks import outcome
 from trainhooks.state.checks.differences import differences
 from trainhooks.state.frozen_base import check_base
 from trainhooks.state.live import LiveState
+from trainhooks.state.parts.engine_weights import EnginePlan
 from trainhooks.state.structure import tensors
 from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.loading import LoadPlan, plan_load
 from trainhooks.weights.mismatches import summarise
+
+Plan = LoadPlan | EnginePlan
 
 
 def capture(live: LiveState) -> dict[str, Any]:
@@ -28,15 +31,17 @@ def capture(live: LiveState) -> dict[str, Any]:
 
 def plan(
     live: LiveState, ranks: Ranks, weights: Mapping[str, Any], skipped: Mapping[str, str], path: str, strict: bool
-) -> LoadPlan:
+) -> Plan:
     """Check on every rank that the weights fit, and change nothing yet."""
 
-    def check() -> LoadPlan:
+    def check() -> Plan:
         if skipped:
             check_base(unwrapped_state_dict(live.model), skipped, path)
         if live.base is not None:
             live.base.before_changing(weights)
         try:
+            if live.engine is not None:
+                return EnginePlan(live.engine, ranks, weights, strict=strict)
             ignored = () if strict else ("*",)
             return plan_load(live.model, weights, strict=strict, ignore_unexpected_keys=ignored, absent=skipped)
         except MismatchError as error:
@@ -71,7 +76,7 @@ def recast_parameters(live: LiveState, weights: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def check(live: LiveState, done: LoadPlan, weights: Mapping[str, Any]) -> list[str]:
+def check(live: LiveState, done: Plan, weights: Mapping[str, Any]) -> list[str]:
     """A caveat for what the model's own loading code has not restored. The rest was copied in, and is known."""
     names = [name for name in done.by_own_code if name in weights]
     held = unwrapped_state_dict(live.model) if names else {}
@@ -80,10 +85,10 @@ def check(live: LiveState, done: LoadPlan, weights: Mapping[str, Any]) -> list[s
     return outcome.describe([item for item in found if not item.is_cast], "its module's own loading code")
 
 
-def describe(done: LoadPlan, skipped: Mapping[str, str]) -> str:
+def describe(done: Plan, skipped: Mapping[str, str]) -> str:
     return f"model ({len(done.loaded)} tensors" + (f", {len(skipped)} frozen ones checked)" if skipped else ")")
 
 
-def caveats(done: LoadPlan) -> tuple[str, ...]:
+def caveats(done: Plan) -> tuple[str, ...]:
     lists = {"missing from the checkpoint": done.missing, "not in the model": done.unexpected}
     return tuple(f"{problem}: {summarise(names)}" for problem, names in lists.items() if names)
