@@ -1,0 +1,19 @@
+"""DeepSpeed lies in a folder of its own, because other libraries behave differently once they can import it."""
+
+import os
+import sys
+from pathlib import Path
+
+FOLDER = Path(__file__).parents[3] / ".tools" / "deepspeed"
+
+
+def import_deepspeed():
+    if str(FOLDER) not in sys.path:
+        sys.path.append(str(FOLDER))
+        os.environ["PATH"] += f"{os.pathsep}{FOLDER / 'bin'}"
+    os.environ.update(DS_ACCELERATOR="cpu", TORCH_EXTENSIONS_DIR=str(FOLDER / "built"))
+    import deepspeed
+
+    # It would be compiled first, and then take the place of gloo.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed

@@ -1,0 +1,38 @@
+"""A job that is stopped after every batch and epoch ends as one that ran without a Run, on real ranks."""
+
+import pytest
+import torch
+
+import trainhooks as th
+from tests.ranks.jobs import from_all
+from tests.stacks.zero.jobs import BF16, FP16, OFFLOAD, WARMUP, WIDE_GRADIENTS, assert_exact, weights_of
+from tests.training import assert_same
+
+# An epoch has three batches, so with accumulation most stops fall between two optimizer steps.
+SETUPS = {
+    "1": (1, {}),
+    "1-bf16": (1, {"accumulation": 2, **BF16, **WARMUP}),
+    "1-wide_gradients": (1, {"accumulation": 2, **WIDE_GRADIENTS}),
+    "1-offload": (1, {"accumulation": 2, **WIDE_GRADIENTS, "zero": OFFLOAD}),
+    "2-bf16": (2, {"accumulation": 3, **BF16, "zero": {"round_robin_gradients": True, "parameter_alignment": True}}),
+    "2-fp16": (2, {**FP16, **WARMUP}),
+    "2-wide_gradients": (2, {"accumulation": 2, **WIDE_GRADIENTS}),
+    "2-offload": (2, {"accumulation": 3, **BF16, "zero": OFFLOAD}),
+    "3": (3, {"accumulation": 2, "zero": {"sub_group_size": 10}}),
+    "3-bf16": (3, {"accumulation": 3, **BF16, **WARMUP}),
+    "3-fp16": (3, FP16),
+    "3-offload": (3, {"accumulation": 2, **BF16, "zero": {**OFFLOAD, "offload_param": {"device": "cpu"}}}),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_stop_at_every_point_changes_no_bit(folder, caplog, setup):
+    stage, config = SETUPS[setup]
+    job = assert_exact(folder, caplog, stage, background="-" in setup, **config)
+
+    assert bool(job.engine.skipped_steps) == ("fp16" in setup)
+    leaders = from_all(weights_of(job.engine))[0]
+    for source in (folder, folder / "output"):
+        assert_same(dict(weights := th.weights.load_weights(source)), leaders)
+        assert weights["first.weight"] is weights["second.weight"]
