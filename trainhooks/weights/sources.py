@@ -14,7 +14,7 @@ from trainhooks.errors import DamageError, MissingFileError
 from trainhooks.folder.catalogue import TRAINER_STATE_MARK, Record
 from trainhooks.folder.locate import locate, read_newest_whole
 from trainhooks.folder.outputs import is_output_weights, output_source, weights_name
-from trainhooks.formats import detect, huggingface, long_lists, mindspore, plain, torch_file
+from trainhooks.formats import detect, huggingface, long_lists, mindspore, pieces, plain, torch_file, zero_folder
 from trainhooks.formats.foreign_state import model_file
 from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE
@@ -22,6 +22,7 @@ from trainhooks.formats.nesting import find_weights
 from trainhooks.formats.window import size_of
 from trainhooks.layouts.codec import Codec, has_own_format
 from trainhooks.layouts.loose import CopiedPair, read_output
+from trainhooks.layouts.parts import is_in_parts
 from trainhooks.layouts.reader import Reader
 from trainhooks.layouts.sharded import is_sharded
 from trainhooks.weights.transforms import is_extra_state
@@ -63,6 +64,8 @@ def read(path: str, request: Request) -> Found:
         return _read_folder(folder, request)
     if has_own_format(request.codec, MODEL) and (weights := _read_own_format(path, request)) is not None:
         return Found(weights, ours=True)
+    if zero_folder.is_part(path) and not request.whole:
+        return _read_zero(folder, request)
     if not (request.whole and storage.kind(path) == "file"):
         path = model_file(path)
     if storage.basename(path) == _DCP_METADATA:
@@ -81,7 +84,7 @@ def _read_ours(path: str, records: list[Record], request: Request) -> Found:
                 return {key: shards.value(key) for key in shards.keys}
             if wants_trainer_state:
                 return plain.decode(long_lists.unpacked(reader.trainer_tree))
-            if request.whole or not (request.lazy and is_sharded(record)):
+            if request.whole or not (request.lazy and (is_sharded(record) or is_in_parts(record))):
                 return reader.weights()
             weights = reader.lazy_weights()
             weakref.finalize(weights.fetch, stack.pop_all().close)
@@ -116,6 +119,8 @@ def _read_folder(folder: str, request: Request) -> Found:
         return Found(_read_file(path, request))
     if request.codec is not None and (name := weights_name(request.codec.model_suffix)) in names:
         return Found(CopiedPair.at(storage.join(folder, name), request.codec).weights(None), ours=True)
+    if (save := zero_folder.find(folder, names)) is not None:
+        return _read_zero(save, request)
     if _ACCELERATE_DCP in names and "pytorch_model_fsdp_1" not in names:
         return _read_folder(storage.join(folder, _ACCELERATE_DCP), request)
     if any(name.endswith(".distcp") and name.startswith("__") for name in names):
@@ -128,6 +133,11 @@ def _read_folder(folder: str, request: Request) -> Found:
         "checkpoint_<step>.ckpt. "
         + (f"Give the path of one of its files: {', '.join(files[:12])}." if files else "Check the path.")
     )
+
+
+def _read_zero(folder: str, request: Request) -> Found:
+    weights = zero_folder.read(folder, trusted=request.trusted)
+    return Found(weights if request.lazy and not request.whole else pieces.fetch_all(weights))
 
 
 def _read_file(path: str, request: Request) -> Any:

@@ -12,6 +12,7 @@ from trainhooks.errors import MismatchError
 from trainhooks.formats import plain
 from trainhooks.formats.scope import Scope
 from trainhooks.ranks import Ranks
+from trainhooks.state.engine import EngineOptimizer
 from trainhooks.state.live import LiveState, Stateful, label
 from trainhooks.state.wrappers import TensorState
 from trainhooks.tensors.identity import identity
@@ -54,7 +55,7 @@ def parameters_of(live: LiveState) -> dict[str, dict[str, torch.Tensor]]:
     found: dict[str, dict[str, torch.Tensor]] = {}
     for owner, optimizer in live.optimizers.items():
         parameters = found[owner] = {}
-        for group in getattr(optimizer, "param_groups", ()):
+        for group in () if isinstance(optimizer, EngineOptimizer) else getattr(optimizer, "param_groups", ()):
             for value in group["params"]:
                 name = names.get(id(value))
                 parameters[f"{owner}#{len(parameters)}" if name is None or name in parameters else name] = value
