@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import trainhooks as th
-from tests.ranks.jobs import Tied
+from tests.ranks.jobs import Tied, from_all
 from tests.stacks.zero.installation import import_deepspeed
 from tests.training import Augmented, assert_same, seed_everything
 from trainhooks.integrations.deepspeed import DeepSpeedProcessor
@@ -146,10 +146,11 @@ def assert_exact(folder, caplog, stage, *, background=True, **config):
     job, stops = resumed_at_every_stop(lambda seed: Job(folder, stage, seed=seed, **config), background=background)
     assert stops >= 2 * BATCHES
     assert_same(job.outcome(), expected)
-    assert warnings_in(caplog) == []
+    assert not (warned := warnings_in(caplog)), warned
     return job
 
 
 def warnings_in(caplog):
     ours = [record for record in caplog.records if record.name.startswith("trainhooks")]
-    return [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
+    own = [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
+    return [message for messages in from_all(own) for message in messages]
