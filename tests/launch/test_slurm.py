@@ -63,6 +63,7 @@ def test_at_the_time_limit_the_job_is_requeued_without_waiting_for_its_step(laun
     [
         (RUNNING, "open end:evicted exit:1", 75, REQUEUED),
         (RUNNING, "open end:stopped exit:75", 0, ""),
+        (RUNNING.replace("RUNNING", "SIGNALING"), "open end:evicted exit:1", 75, REQUEUED),
         (NEAR_THE_END, "exit:75", 75, REQUEUED),
         (NEAR_THE_END, "exit:3", 0, ""),
         (IN_GRACE, "kill", 75, REQUEUED),

@@ -38,6 +38,20 @@ class Report:
     cause: str | None = None
 
 
+def path_for(folder: str, attempt: int) -> Path:
+    """A file for each attempt, so that no straggler on another host is taken for the next."""
+    return Path(folder, f"{attempt}.jsonl")
+
+
+def supervisor() -> str | None:
+    """A name for this process's supervisor, if it has one. It is the same on every host, and at every restart."""
+    return Path(os.environ.get(VARIABLE, "")).parent.name or None
+
+
+def is_restart() -> bool:
+    return supervisor() is not None and Path(os.environ[VARIABLE]).stem != "0"
+
+
 def send(path: str, report: Report) -> None:
     """Raises ``FileNotFoundError`` on a host that does not have the file."""
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 # The reason goes last, since it may have spaces.
 _FIELDS = "State:30,BatchFlag:30,PreemptTime:30,TimeUsed:30,TimeLeft:30,Reason:30"
 _DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+# squeue shows these passing conditions in place of RUNNING.
+_RUNNING = ("RUNNING", "SIGNALING", "RESIZING", "CONFIGURING", "SUSPENDED", "STOPPED")
 _NEAR_THE_END = 600
 # A busy or restarting controller, or a signal to the whole job that has hit our command too.
 _PAUSES = (0.2, 1, 2, 4, 8, 15, 30, 60)
@@ -36,7 +38,7 @@ class Standing:
 
     @property
     def is_running(self) -> bool:
-        return self.state == "RUNNING"
+        return self.state in _RUNNING
 
     @property
     def has_timed_out(self) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from trainhooks.launch.attempt import Attempt, Outcome
 from trainhooks.launch.processes import POLL_SECONDS
+from trainhooks.launch.reports import path_for
 from trainhooks.launch.slurm import Allocation
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -39,8 +40,7 @@ class Supervisor:
             for number in itertools.count():
                 if self._signals:
                     break
-                # A file for each attempt, so that no straggler on another host is taken for the next.
-                outcome = self._attempt(Path(folder, f"{number}.jsonl"))
+                outcome = self._attempt(path_for(folder, number))
                 if outcome.ending == "finished":
                     return 0
                 if outcome.ending == "superseded":

@@ -20,6 +20,7 @@ from trainhooks.launch.processes import identity
 from trainhooks.launch.reports import Ending, Report
 from trainhooks.run.position import LoopPosition
 from trainhooks.state.secrets import without_secrets
+from trainhooks.storage.lock import TakenOverError
 
 log = logging.getLogger(__name__)
 
@@ -102,4 +103,4 @@ def _ending(error: BaseException | None, stopped_by: str | None) -> tuple[Ending
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished", None
     cause = without_secrets(f"{type(error).__name__}: {error}".removesuffix(": "))[:_MAX_CAUSE]
-    return "failed", cause
+    return "superseded" if isinstance(error, TakenOverError) else "failed", cause

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from trainhooks.errors import StorageError, TrainhooksError
+from trainhooks.launch import reports
 from trainhooks.storage import fences, file_lock
 from trainhooks.storage.fences import Fence, FolderInUseError, TakenOverError
 from trainhooks.storage.files import explained
@@ -32,6 +33,8 @@ RENEWAL_SECONDS = 20.0
 # Only tools wait for a lease to lapse. It stays its holder's, however old, until someone replaces it.
 LAPSE_SECONDS = 90.0
 _RELEASE_SECONDS = 3.0
+# A restarted job takes a holder for dead once it has missed two renewals.
+_OVERDUE_SECONDS, _WATCH_SECONDS = 2 * RENEWAL_SECONDS + 5, 1.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class _Holder:
     token: str
     owner: str
     silent_seconds: float
+    written: float
+    supervisor: object = None
 
     @property
     def is_live(self) -> bool:
@@ -55,7 +60,9 @@ class Lease:
     @contextlib.contextmanager
     def held(self, *, take_over: bool) -> Iterator[str]:
         token, owner, process = secrets.token_hex(16), file_lock.this_process(), os.getpid()
-        content = json.dumps({"token": token, "owner": owner}).encode()
+        content = json.dumps({"token": token, "owner": owner, "supervisor": reports.supervisor()}).encode()
+        if take_over and reports.is_restart():
+            self._yield_to_successor()
         fence = Fence(self._folder, partial(self._make_way, token, take_over))
         with contextlib.ExitStack() as stack:
             stack.enter_context(fences.standing(fence))
@@ -99,15 +106,30 @@ class Lease:
         # By the store's clock alone.
         date = answer["ResponseMetadata"]["HTTPHeaders"].get("date")
         now = email.utils.parsedate_to_datetime(date).timestamp() if date else time.time()
-        silent = max(now - answer["LastModified"].timestamp(), 0)
+        written = answer["LastModified"].timestamp()
+        silent = max(now - written, 0)
         with contextlib.suppress(KeyError, RecursionError, TypeError, ValueError):
             fields = json.loads(answer["Body"])
             if re.fullmatch("[0-9a-f]{32}", fields["token"]) and str.isprintable(fields["owner"]):
-                return _Holder(fields["token"], fields["owner"][:200], silent)
-        return _Holder("", "another process", silent)
+                return _Holder(fields["token"], fields["owner"][:200], silent, written, fields.get("supervisor"))
+        return _Holder("", "another process", silent, written)
 
     def _write(self, fence: Fence, content: bytes) -> None:
         change(self._client, fence, "put_object", {**self._address, "Body": content})
+
+    def _yield_to_successor(self) -> None:
+        """A job that was replaced while it hung or crashed has not heard of it. Its restart is no newer launch."""
+        first = holder = self._holder()
+        while first and holder and holder.supervisor != reports.supervisor() and holder.is_live:
+            if holder.written != first.written:
+                raise TakenOverError(
+                    f"{self._folder} was taken over by a newer job: {holder.owner}. A restart leaves it to that one.",
+                    holder.owner,
+                )
+            if holder.silent_seconds > _OVERDUE_SECONDS:
+                return
+            time.sleep(_WATCH_SECONDS)
+            holder = self._holder()
 
     def _make_way(self, token: str, take_over: bool) -> None:
         # It is ours already if the answer to our own request was lost.
