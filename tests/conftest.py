@@ -9,6 +9,8 @@ import time
 
 import pytest
 
+pytest_plugins = ["tests.speed"]
+
 # These tell the code under test that it is one rank of a job, or change what it prints or computes.
 INHERITED = re.compile(
     r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)"
