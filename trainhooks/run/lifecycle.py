@@ -92,7 +92,8 @@ class Launch:
             self._check_start(self._wishes.start or StartPolicy())
         started, origin = self._start(stack)
         context.run_id = origin.run
-        savers.append(saver := Saver(state, self._to, origin, ranks, writer_ranks, background, recorder))
+        self._saver = saver = Saver(state, self._to, origin, ranks, writer_ranks, background, recorder)
+        savers.append(saver)
         stack.push(lambda kind, error, trace: _close_saver(saver, error))
         # Before anything that may take long: once one rank has gone, its launcher may kill the others.
         stack.push(
@@ -126,7 +127,7 @@ class Launch:
     def check_first_step(self) -> None:
         """Much state appears only with the first step."""
         self.points.agree(Point.STEP_END)
-        self.check_savable()
+        self._saver.prepare(*check_savable(live_state(self._state), self._ranks, layout_of(self._processor).check))
         if problem := self._findings.announce(self._ranks):
             self.context.request_error(problem)
 

@@ -61,6 +61,14 @@ class SafePoints:
                 self._serve(point)
         elif not busy and self._saver.in_flight is not None:
             self.wait()
+        # At the block's end the job may have changed its model. A dropped save counts as unsaved work there.
+        if self._saver.was_dropped and point in (Point.STEP_END, Point.EPOCH_END):
+            order = self._saver.order
+            self._requests += [
+                SaveRequest(reason, False, order.optimizers, order.tolerated) for reason in order.reasons
+            ]
+            with self._recorder.saving():
+                self._serve(point)
 
     def agree(self, point: Point, asked: bool = False, busy: bool = False) -> tuple[bool, bool]:
         """Each point opens with this same collective, so ranks at different points get an error and not a hang."""

@@ -7,11 +7,11 @@ import gc
 import logging
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from trainhooks import storage
 from trainhooks.errors import StorageError, UsageError
@@ -20,18 +20,23 @@ from trainhooks.folder.commit import NameTakenError
 from trainhooks.folder.ownership import name_for
 from trainhooks.folder.retention import best_scores
 from trainhooks.folder.worth import Worth, worth_of
+from trainhooks.formats import plain
 from trainhooks.formats.manifest import Origin
+from trainhooks.formats.trainer_state import StoredState
 from trainhooks.layouts.reader import warn_if_unreadable
 from trainhooks.layouts.snapshot import Occasion, Snapshot
 from trainhooks.processors.processor import layout_of
 from trainhooks.ranks import Ranks, RanksError
+from trainhooks.saving.deferral import Deferral
 from trainhooks.saving.flight import Flight, Outcome
+from trainhooks.saving.pending import Pending, TouchedError
 from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.staging import HostBuffers, NoRoomError
 from trainhooks.saving.tidying import settled
 from trainhooks.state.capture import capture
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.storage.digest import WriteCancelledError
+from trainhooks.tensors.identity import local_part
 from trainhooks.threads import in_thread
 
 log = logging.getLogger(__name__)
@@ -85,6 +90,9 @@ class Saver:
         sharers = ranks.gather_all(host := socket.gethostname()).count(host) if self._layout.is_sharded else 1
         self.is_background = background
         self._buffers = HostBuffers(sharers) if background else None
+        self._deferral = Deferral(live_state(state), background=background)
+        # The latest save's order, and whether it was dropped and is to be taken again.
+        self.order, self.was_dropped = SaveOrder((), epoch_end=False), False
         # The save that was started and is yet to be settled.
         self.in_flight: Flight | None = None
         self._failures = 0
@@ -106,19 +114,34 @@ class Saver:
         store = self._to.store
         return store.records if self.in_flight is None else store.with_added(self.in_flight.draft)
 
+    def prepare(self, weights: Mapping[str, Any], shared: StoredState) -> None:
+        """Get the buffers ready for such a state, if this rank is going to copy it. Local."""
+        rules, base = self._to.rules, live_state(self._state).base
+        if self._buffers is None or not (rules.periodic or rules.best):
+            return
+        stored = {name: value for name, value in weights.items() if base is None or name not in base.fingerprints}
+        tensors = (tensor for _, tensor in plain.tensors((stored, vars(shared))))
+        if self._layout.is_sharded or self._ranks.is_leader:
+            self._buffers.prepare(map(local_part, tensors) if self._layout.is_sharded else tensors)
+
     def start(self, order: SaveOrder) -> None:
         """Capture the state and set it on its way. The save before it has been settled."""
         self.started_at = time.monotonic()
         name = name_for(self._state.progress, epoch_end=order.epoch_end)
         self._witness.before_capture()
+        self.order, self.was_dropped = order, False
         with _collector_paused():
+            pending = self._deferral.begin(
+                order.reasons, may_slip=not (order.epoch_end or order.pinned or order.urgent)
+            )
             snapshot = self._capture(order, name)
             staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
             # The original is freed before the writer starts: freeing a tensor gives up the GIL.
             snapshot = staged or snapshot
+            self._deferral.watch(snapshot.trainer.skipped)
         manifest = replace(snapshot.manifest(), origin=replace(self.origin, name=name))
         draft = Record(storage.join(self._to.store.directory, name), manifest)
-        write, outcome = partial(self._write, snapshot, name, order.tolerated), Future[Outcome]()
+        write, outcome = partial(self._write, snapshot, pending, name, order.tolerated), Future[Outcome]()
         if staged is None:
             outcome.set_result(write())
         else:
@@ -142,6 +165,13 @@ class Saver:
             raise flight.failure()
         self.in_flight, name, outcome = None, flight.draft.name, flight.outcome.result()
         self._to.store.records = outcome.records
+        self._deferral.release()
+        if isinstance(outcome.error, TouchedError):
+            self._deferral.stop()
+            self.was_dropped = True
+            if self._ranks.is_leader:
+                log.warning("%s was dropped, and is taken again with nothing deferred. %s", name, outcome.error)
+            return replace(outcome, error=None)
         if isinstance(outcome.error, WriteCancelledError):
             if not flight.is_abandoned:
                 return replace(outcome, error=flight.failure())
@@ -168,6 +198,7 @@ class Saver:
                 self._to.store.stay_locked_until(flight.outcome)
             elif self._buffers is not None:
                 self._buffers.release()
+            self._deferral.stop()
 
     def _worth(self, draft: Record) -> Worth:
         return worth_of(self.records, self._to.rules, self._to.policy)[draft.path]
@@ -175,7 +206,12 @@ class Saver:
     def _capture(self, order: SaveOrder, name: str) -> Snapshot:
         state, to = self._state, self._to
         snapshot = capture(
-            live_state(state), self._ranks, state.progress, state.metrics, with_optimizers=order.optimizers
+            live_state(state),
+            self._ranks,
+            state.progress,
+            state.metrics,
+            with_optimizers=order.optimizers,
+            later=self._deferral.check_later,
         )
         occasion = Occasion(
             epoch_end=order.epoch_end,
@@ -194,15 +230,16 @@ class Saver:
         if self._buffers is None:
             return None
         try:
-            return snapshot.transformed(self._buffers.copy)
+            return snapshot.transformed(partial(self._buffers.copy, later=self._deferral.copy_later))
         except NoRoomError as error:
             log.warning("Saving in the foreground from now on: %s.", error)
             self._buffers = None
             return None
 
-    def _write(self, snapshot: Snapshot, name: str, tolerated: int) -> Outcome:
+    def _write(self, snapshot: Snapshot, pending: Pending, name: str, tolerated: int) -> Outcome:
         saved, records, began = None, self._to.store.records, time.perf_counter()
         try:
+            self._writer_ranks.together(pending.finish)
             self._writer_ranks.together(self._witness.before_commit)
             saved = self._commit(snapshot, name)
             self.save_seconds = time.monotonic() - self.started_at

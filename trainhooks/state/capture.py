@@ -19,6 +19,7 @@ from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
 from trainhooks.state.checks import views
+from trainhooks.state.frozen_base import CheckLater
 from trainhooks.state.live import LiveState, label, scope_of
 from trainhooks.state.parts import engine, gradients, model, objects, optimizers, platform, replicas
 from trainhooks.state.parts.gradients import Gradients
@@ -27,8 +28,10 @@ from trainhooks.tensors.identity import is_dtensor
 from trainhooks.tensors.names import unwrapped_buffers, unwrapped_state_dict
 
 
-def check_savable(live: LiveState, ranks: Ranks, check_model: Callable[[Mapping[str, Any]], None]) -> None:
-    """Raise now what a save would raise later."""
+def check_savable(
+    live: LiveState, ranks: Ranks, check_model: Callable[[Mapping[str, Any]], None]
+) -> tuple[Mapping[str, Any], StoredState]:
+    """Raise now what a save would raise later. Returns the weights and the shared state that it would hold."""
 
     def check() -> tuple[Mapping[str, Any], StoredState]:
         weights = unwrapped_state_dict(live.model)
@@ -39,11 +42,19 @@ def check_savable(live: LiveState, ranks: Ranks, check_model: Callable[[Mapping[
         _audited(live, weights, shared, own)
         return weights, shared
 
-    replicas.check_same_layout(*ranks.together(check), ranks)
+    weights, shared = ranks.together(check)
+    replicas.check_same_layout(weights, shared, ranks)
+    return weights, shared
 
 
 def capture(
-    live: LiveState, ranks: Ranks, progress: Progress, metrics: Mapping[str, Any], *, with_optimizers: bool = True
+    live: LiveState,
+    ranks: Ranks,
+    progress: Progress,
+    metrics: Mapping[str, Any],
+    *,
+    with_optimizers: bool = True,
+    later: CheckLater | None = None,
 ) -> Snapshot:
     """A collective. It changes nothing, the random state included."""
 
@@ -66,7 +77,7 @@ def capture(
         shared = StoredState(**fields)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # Other threads read these tensors, on other streams.
-    skipped = live.base.unchanged(weights, ranks) if live.base else {}
+    skipped = live.base.unchanged(weights, ranks, later) if live.base else {}
     for name in skipped:
         del weights[name]
     buffers = frozenset(unwrapped_buffers(live.model))
