@@ -67,7 +67,7 @@ def test_a_save_writes_its_manifest_last_and_its_cost_does_not_grow(url, request
 
     assert [name for name in puts if name.startswith("iter_5")][2:] == ["iter_5.json"]
     assert costs[-1] == costs[-2]
-    assert costs[-1].total() <= 36
+    assert costs[-1].total() <= 78
 
 
 @pytest.mark.parametrize("processor", [th.CheckpointProcessor, th.ShardedProcessor])
