@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -48,6 +49,7 @@ class LocalBackend:
                 writer.finish()
                 # Data first, so that the name never points at bytes that a power cut can take.
                 os.fsync(descriptor)
+                _flush_drive(descriptor)
             os.replace(temporary, path)
 
     def link(self, source: str, destination: str) -> bool:
@@ -83,6 +85,7 @@ class LocalBackend:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             os.fsync(descriptor)
+            _flush_drive(descriptor)
         except OSError as error:
             # Some network and FUSE mounts have no folder sync; their servers order the entries.
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
@@ -103,12 +106,24 @@ def write_from(path: str, content: bytes, start: int, *, durable: bool) -> None:
             start += os.pwrite(descriptor, memoryview(content)[start:], start)
         if durable:
             os.fsync(descriptor)
+            _flush_drive(descriptor)
     finally:
         os.close(descriptor)
 
 
 def is_symlink(path: str) -> bool:
     return is_local(path) and os.path.islink(path)
+
+
+def _flush_drive(descriptor: int) -> None:
+    """On macOS, ``fsync`` leaves the data in the drive's own cache."""
+    if (command := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, command)
+        except OSError as error:
+            # Network file systems have no drive to ask.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY):
+                raise
 
 
 @contextlib.contextmanager
