@@ -3,8 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 FLOORS := .tools/floors
-CORE_TESTS := run hooks processors state saving folder formats weights tensors storage tools data_order journal \
-	cli/test_train.py remote/test_s3_runs.py test_trainer.py test_format_1.py test_other_versions.py
+# Those whose outcome can depend on the versions: what reads and writes files, and what reaches into other libraries.
+CORE_TESTS := formats tensors storage weights processors saving tools test_format_1.py test_other_versions.py \
+	test_trainer.py cli/test_train.py hooks/test_preemption.py journal/test_history.py remote/test_s3_runs.py \
+	run/test_exact_resume.py run/test_loop.py run/test_override.py \
+	state/test_round_trip.py state/test_ordinary_values.py state/test_checked_restore.py state/test_structure.py \
+	state/audit/test_quiet.py $(patsubst %,data_order/test_%.py,random_state resumable through_run workers) \
+	$(patsubst %,compat/test_%.py,ddp_buckets torch_dcp torch_modules torch_tensors training)
 
 .PHONY: demo test test-stacks test-floors test-gpu lint docs bench soak fuzz
 
@@ -56,11 +61,15 @@ fuzz: .venv/.fuzz
 	$(PIP) --editable '.[stacks]'
 	touch $@
 
-$(FLOORS)/.ready: pyproject.toml constraints-floors.txt
+# This step leaves the source folder alone, so it can run beside an install into .venv.
+$(FLOORS)/.libraries: constraints-floors.txt
 	test -x $(FLOORS)/bin/python || micromamba create --quiet --yes --prefix $(abspath $(FLOORS)) --channel conda-forge \
 		python=3.10 'pytorch=2.6.0=cpu_generic*' numpy=1.26.4 pip
-	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable . \
-		hypothesis pytest pytest-timeout pytest-xdist s3fs torchdata torchmetrics transformers
+	$(FLOORS)/bin/python -m pip install --quiet --requirement constraints-floors.txt pytest-timeout pytest-xdist torchmetrics
+	touch $@
+
+$(FLOORS)/.ready: $(FLOORS)/.libraries pyproject.toml
+	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable .
 	touch $@
 
 .venv/.docs: .venv/.package
