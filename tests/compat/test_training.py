@@ -43,14 +43,6 @@ def test_marked_optimizer_lets_its_scheduler_step_first(marked):
     assert bool(said) != marked
 
 
-def test_ddp_moves_its_buckets_once(one_rank):
-    model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
-    assert training.will_move_buckets(model)
-    for _ in range(2):
-        model(torch.ones(2)).sum().backward()
-    assert not training.will_move_buckets(model)
-
-
 @fsdp_on_cpu
 def test_fsdp_holds_gradients_only_while_its_sync_is_off(one_rank):
     from torch.distributed.fsdp import fully_shard

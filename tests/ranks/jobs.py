@@ -154,15 +154,3 @@ class Gathered(Sharded):
 
 def bare(model):
     return model
-
-
-def warmed_up(model):
-    model = DistributedDataParallel(model)
-    for _ in range(2):
-        model(torch.ones(2, 4)).sum().backward()
-    model.zero_grad()
-    return model
-
-
-def fixed_buckets(model):
-    return DistributedDataParallel(model, find_unused_parameters=True)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import trainhooks as th
-from tests.ranks.jobs import Gathered, Replicated, Sharded, bare, fixed_buckets, from_all, shard, warmed_up, whole
+from tests.ranks.jobs import Gathered, Replicated, Sharded, bare, from_all, shard, whole
 from tests.training import Augmented, StopAt, assert_same
 
 KINDS = {"replicated": Replicated, "sharded": Sharded, "gathered": Gathered}
@@ -77,27 +77,12 @@ def test_another_number_of_ranks_carries_on(folder, earlier, rank, kind, wrap, c
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("wrap", [shard, fixed_buckets, warmed_up])
-def test_three_ranks_resume_exactly(folder, wrap, background, caplog):
-    kind = Sharded if wrap is shard else Replicated
-    expected = kind(folder / "straight", wrap=wrap).train(2, []).everything
-    kind(folder / "run", wrap=wrap).train(2, [StopAt(2)], background=background)
-    assert_same(kind(folder / "run", wrap=wrap).train(2, background=background).everything, expected)
+@pytest.mark.parametrize("kind", [Replicated, Sharded])
+def test_three_ranks_resume_exactly(folder, kind, background, caplog):
+    expected = kind(folder / "straight").train(2, []).everything
+    kind(folder / "run").train(2, [StopAt(2)], background=background)
+    assert_same(kind(folder / "run").train(2, background=background).everything, expected)
     assert "last bits" not in caplog.text
-
-
-@pytest.mark.ranks(3)
-def test_default_ddp_on_three_ranks_resumes_to_within_rounding_and_says_so(folder, rank, caplog):
-    def train(name, *hooks):
-        job = Replicated(
-            folder / name, model=lambda: torch.nn.Sequential(torch.nn.Linear(4, 64), torch.nn.Linear(64, 2))
-        )
-        return job.train(2, hooks)
-
-    expected = train("straight").weights
-    train("run", StopAt(2))
-    torch.testing.assert_close(train("run").weights, expected)
-    assert ("last bits may differ" in caplog.text) == (rank == 0)
 
 
 @pytest.mark.ranks(3)

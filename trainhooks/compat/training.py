@@ -25,12 +25,6 @@ def mark_as_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
-def will_move_buckets(wrapper: Any) -> bool:
-    """Whether DDP has yet to reorder its buckets, which it does once, after a process's first step."""
-    rebuilds = wrapper.static_graph or not wrapper.find_unused_parameters
-    return rebuilds and not wrapper._has_rebuilt_buckets
-
-
 def holds_unreduced_gradients(module: Any) -> bool:
     """While its sync is off, FSDP2 keeps gradients to itself, and ``.grad`` shows nothing of them."""
     if not hasattr(type(module), "_get_fsdp_state"):

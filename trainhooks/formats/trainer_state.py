@@ -26,6 +26,7 @@ class RankState:
     zero_gradients: Sequence[str] = ()
     buffers: Mapping[str, Any] = field(default_factory=dict)
     ddp_syncs_buffers: Sequence[bool] = ()
+    ddp_buckets: Mapping[str, Any] = field(default_factory=dict)
     platform: Mapping[str, str] = field(default_factory=dict)
     audit: Mapping[str, Any] | None = None
     changed_tensors: Mapping[str, Any] = field(default_factory=dict)

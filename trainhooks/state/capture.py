@@ -21,7 +21,7 @@ from trainhooks.ranks import Ranks
 from trainhooks.state.checks import views
 from trainhooks.state.frozen_base import CheckLater
 from trainhooks.state.live import LiveState, label, scope_of
-from trainhooks.state.parts import engine, gradients, model, objects, optimizers, platform, replicas
+from trainhooks.state.parts import buckets, engine, gradients, model, objects, optimizers, platform, replicas
 from trainhooks.state.parts.gradients import Gradients
 from trainhooks.state.training import numeric_metrics
 from trainhooks.tensors.identity import is_dtensor
@@ -66,7 +66,7 @@ def capture(
         scope = scope_of(live)
         shared, own = _shared(live, ranks, parameters, pending, scope, with_optimizers), _own(live, pending, scope)
         shared, own = _with_structure(live, weights, parameters, shared, own, scope)
-        own = _audited(live, weights, shared, own)
+        own = replace(_audited(live, weights, shared, own), ddp_buckets=buckets.capture(live, ranks))
         return weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), own
 
     weights, shared, own = ranks.together(collect)

@@ -17,7 +17,7 @@ from trainhooks.ranks import Ranks
 from trainhooks.state.fitting import Fit, fitted
 from trainhooks.state.live import LiveState, Stateful, label, scope_of
 from trainhooks.state.object_loader import ObjectLoader
-from trainhooks.state.parts import gradients, model, optimizers, platform, replicas
+from trainhooks.state.parts import buckets, gradients, model, optimizers, platform, replicas
 from trainhooks.state.parts.engine_loading import EngineLoad
 from trainhooks.state.public_config import config_changes
 from trainhooks.state.settings.steering import Steering
@@ -105,13 +105,15 @@ class Restore:
                 log.info("override takes this launch's %s.", ", ".join(steering.taken))
         ranks.together(lambda: gradients.restore(live, {**stored.gradients, **own.gradients}, own.zero_gradients))
         replicas.restore_sync_flags(live.model, own.ddp_syncs_buffers)
+        if not foreign and not _is_resharded(stored, ranks):
+            self._caveats += buckets.restore(live, own.ddp_buckets, ranks)
         if stored.progress.step:
             optimizers.mark_all_as_stepped(live)
         if foreign and own.random is None:
             self._caveats.append("the checkpoint lacks random state")
         self._caveats += platform.caveats(live.model, own.platform)
         caveats = _from_all_ranks([*model.caveats(plan), *self._caveats], ranks)
-        caveats += [] if foreign else replicas.caveats(live.model, stored, ranks)
+        caveats += [] if foreign else replicas.caveats(stored, ranks)
         changes = config_changes(stored.config, live.config) if stored.config and live.config is not None else []
         restored = (model.describe(plan, stored.skipped), *self._restored)
         return LoadReport(self.path, restored, tuple(caveats), tuple(changes))

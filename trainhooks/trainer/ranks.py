@@ -21,8 +21,7 @@ def new_accelerator(mixed_precision: object) -> Accelerator:
     cpu = not torch.accelerator.is_available()
     if cpu and precision == "fp16":
         raise UsageError("mixed_precision='fp16' needs a GPU, and there is none. Use 'bf16'.")
-    # DDP reorders its buckets after a launch's first step, which changes how a sum over three ranks or more rounds.
-    # It leaves them alone when it has to look for unused parameters.
+    # Earlier releases set this from three ranks on. Their runs resume exactly only with the buckets that it gives.
     ddp = DistributedDataParallelKwargs(find_unused_parameters=PartialState(cpu=cpu).num_processes > 2)
     return Accelerator(cpu=cpu, mixed_precision=precision, gradient_accumulation_steps=1, kwargs_handlers=[ddp])
 

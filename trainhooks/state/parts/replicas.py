@@ -10,7 +10,6 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from trainhooks.compat.training import will_move_buckets
 from trainhooks.errors import UsageError
 from trainhooks.formats import plain
 from trainhooks.formats.trainer_state import StoredState
@@ -42,16 +41,11 @@ def differing_buffers(weights: Mapping[str, Any], buffers: frozenset[str], ranks
     return {name: weights[name] for name, value in own.items() if value != leaders.get(name)}
 
 
-def caveats(model: Module, stored: StoredState, ranks: Ranks) -> list[str]:
+def caveats(stored: StoredState, ranks: Ranks) -> list[str]:
     if len(stored.ranks) != ranks.world_size:
         return [
             f"saved on {len(stored.ranks)} ranks and resumed on {ranks.world_size}, so the bits will differ: each rank "
             "takes the per-rank state stored under its number, and a rank without any keeps what it started with"
-        ]
-    if ranks.world_size > 2 and stored.progress.step and any(map(will_move_buckets, _ddp_wrappers(model))):
-        return [
-            "on 3 or more ranks DDP sums its first step's gradients in another order, so the last bits may differ; "
-            "find_unused_parameters=True, from the run's start, keeps the order fixed"
         ]
     return []
 
