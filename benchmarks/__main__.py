@@ -1,8 +1,10 @@
-"""Run the benchmarks and print Markdown tables. Linux only; needs 16 GB of memory and 30 GB of disk."""
+"""Run the benchmarks and print Markdown tables. Linux only; needs 16 GB of memory and 10 GB of disk."""
 
 import argparse
 import gc
+import resource
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -11,8 +13,9 @@ from benchmarks import auditing, growth, memory, resuming, saving, stepping
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
-        *(saving.stall, saving.foreground, resuming.resume, memory.memory, stepping.step, stepping.loader),
-        *(growth.growth, growth.kept, auditing.audit, stepping.history, saving.end_to_end),
+        *(saving.stall, saving.first_stall, saving.frozen, saving.processor_time, saving.foreground),
+        *(resuming.resume, memory.memory, stepping.step, stepping.loader),
+        *(growth.growth, growth.kept, auditing.audit, stepping.history, saving.end_to_end, saving.trainer),
     )
 }
 
@@ -36,7 +39,7 @@ def main():
     if options.chart and not {"stall", "foreground"} & set(options.names or BENCHMARKS):
         parser.error("--chart draws stall and foreground, so name one of them")
     warnings.filterwarnings("ignore", module=r"torch\.distributed")
-    results = {}
+    results, began = {}, time.monotonic()
     for name in options.names or BENCHMARKS:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=options.disk) as scratch:
             options.folder = Path(scratch) / name
@@ -45,6 +48,8 @@ def main():
         print(f"\n| {BENCHMARKS[name].__doc__} | Measured | Target |\n|---|---|---|")
         for row in results[name]:
             print(f"| {row.name} | {row.value:.3g} {row.unit} | {row.target} |", flush=True)
+    written = sum(resource.getrusage(who).ru_oublock for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)) * 512
+    print(f"\nThis took {time.monotonic() - began:.0f} s, and wrote {written / 1e9:.1f} GB.")
     if options.chart:
         from benchmarks.chart import draw
 

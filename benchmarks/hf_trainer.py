@@ -1,4 +1,4 @@
-"""The plain Hugging Face Trainer and an attached one, under the same faults; and how long a save holds up each."""
+"""The plain Hugging Face Trainer and an attached one, under the same faults. ``make bench`` times the two."""
 
 import argparse
 import collections
@@ -22,6 +22,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from trainhooks.integrations.transformers import attach
 
 PLAIN, JIT, ATTACHED = "Trainer", "Trainer, enable_jit_checkpoint", "Trainer, attach"
+UNSAVED = "Trainer, no saves"
 SMALL = {"vocab_size": 4096, "n_embd": 192, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
 DISTILGPT2 = {"n_layer": 6}
 STEPS, SAVE_STEPS = 12, 4
@@ -47,14 +48,13 @@ class Watch(TrainerCallback):
             print(event, step, time.monotonic(), file=file)
 
 
-def job(setup, folder, sizes, fault):
-    os.dup2(log := os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
-    os.dup2(log, 2)
+def build(setup, folder, sizes, fault=None, steps=STEPS):
     set_seed(0)
     rows = torch.randint(4096, (40, 32))
     arguments = TrainingArguments(
         str(folder / "run"),
-        max_steps=STEPS,
+        max_steps=steps,
+        save_strategy="no" if setup == UNSAVED else "steps",
         save_steps=SAVE_STEPS,
         save_total_limit=2,
         per_device_train_batch_size=2,
@@ -71,16 +71,21 @@ def job(setup, folder, sizes, fault):
             callback.jit_manager.kill_wait = 0
     if setup == ATTACHED:
         attach(trainer)
-        trainer.train()
-    else:
-        trainer.train(resume_from_checkpoint=get_last_checkpoint(arguments.output_dir))
+    return trainer
+
+
+def job(setup, folder, fault):
+    os.dup2(log := os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
+    os.dup2(log, 2)
+    trainer = build(setup, folder, SMALL, fault)
+    trainer.train(resume_from_checkpoint=None if setup == ATTACHED else get_last_checkpoint(folder / "run"))
     torch.save(trainer.model.state_dict(), folder / "result")
 
 
-def launch(setup, folder, sizes=SMALL, fault=None):
+def launch(setup, folder, fault=None):
     """In a forked process, which spares each launch the imports. Return whether it ended well."""
     folder.mkdir(exist_ok=True)
-    process = multiprocessing.get_context("fork").Process(target=job, args=(setup, folder, sizes, fault))
+    process = multiprocessing.get_context("fork").Process(target=job, args=(setup, folder, fault))
     process.start()
     process.join()
     return process.exitcode == 0
@@ -140,26 +145,13 @@ def faults(scratch, trials):
             print(f"| {name} | {setup} | {counts['same']} | {counts['differs']} | {counts['fails']} | {mean} |")
 
 
-def stalls(scratch, rounds, sizes):
-    found = collections.defaultdict(list)
-    for _, setup in itertools.product(range(rounds), (PLAIN, ATTACHED)):
-        if not launch(setup, scratch / "stall", sizes):
-            raise SystemExit((scratch / "stall" / "log").read_text())
-        found[setup].append(pauses(scratch / "stall"))
-        shutil.rmtree(scratch / "stall")
-    print("\n| Setup | Stall of the first save, s | Of the second, s |\n|---|---|---|")
-    for setup, runs in found.items():
-        first, second = map(statistics.median, zip(*runs, strict=True))
-        print(f"| {setup} | {first:.2f} | {second:.2f} |")
-
-
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hf_trainer", description=__doc__)
     parser.add_argument("--disk", type=Path, default=Path(), help="a folder on the disk to measure (default: .)")
     parser.add_argument("--trials", type=int, default=10, help="jobs for each fault and setup (default: 10)")
-    parser.add_argument("--rounds", type=int, default=3, help="timed jobs for each setup, for the median (default: 3)")
-    parser.add_argument("--small", action="store_true", help="time the small model, and not one of distilgpt2's size")
     options = parser.parse_args()
+    if options.trials <= 0:
+        parser.error("--trials must be above 0")
     if not options.disk.is_dir():
         parser.error(f"no such folder: {options.disk}")
     # Each launch collects garbage, and need not walk the imported modules for that.
@@ -167,10 +159,7 @@ def main():
     # A forked child cannot use the thread pool of a parent that has computed.
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=options.disk) as scratch:
-        if options.trials > 0:
-            faults(Path(scratch), options.trials)
-        if options.rounds > 0:
-            stalls(Path(scratch), options.rounds, SMALL if options.small else DISTILGPT2)
+        faults(Path(scratch), options.trials)
 
 
 if __name__ == "__main__":

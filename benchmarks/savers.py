@@ -1,9 +1,11 @@
 """Each way of saving, with equal durability: a save is done when its files and their folder are synced."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import safetensors.torch
@@ -27,6 +29,9 @@ def sync(path):
 class Saver:
     """``save`` returns when training could go on, and ``wait`` when the save is durable."""
 
+    # Whether the copy goes on during the next step.
+    overlaps = False
+
     def __init__(self, workload, folder):
         self.workload, self.folder, self.count = workload, folder, 0
         folder.mkdir(parents=True)
@@ -46,21 +51,25 @@ class Saver:
         for path in (*target.rglob("*"), target, self.folder):
             sync(path)
 
+    def step(self):
+        """Train for a step, and return for how long a save held up the optimizer."""
+        self.workload.step()
+        return 0.0
+
     def wait(self):
         pass
 
     def clear(self):
-        """Remove all but the newest save. This is never timed, for anyone."""
+        """Remove what was saved. This is never timed, for anyone."""
         for path in self.folder.iterdir():
-            if path.name != str(self.count):
-                shutil.rmtree(path)
+            shutil.rmtree(path)
 
     def close(self):
         pass
 
     def trial(self):
         """The seconds for which one save holds up its caller."""
-        stall = seconds(self.save)
+        stall = seconds(self.save) + (self.step() if self.overlaps else 0)
         self.wait()
         self.clear()
         os.sync()
@@ -89,13 +98,41 @@ class Ours(Saver):
         self.stack.close()
 
 
+class Periodic(Ours):
+    """A save by steps, as ``CheckpointHook`` asks for it."""
+
+    overlaps = True
+
+    def __init__(self, workload, folder, *, every=1, processor=None):
+        self.moments = []
+        # These two go around the run's own hook.
+        hook = workload.optimizer.register_step_pre_hook(self.note)
+        hooks = [th.CheckpointHook(every_steps=every, save_last=False)]
+        super().__init__(workload, folder, background=True, processor=processor, hooks=hooks)
+        self.stack.callback(hook.remove)
+        self.stack.callback(workload.optimizer.register_step_pre_hook(self.note).remove)
+
+    def note(self, *_):
+        self.moments.append(time.perf_counter())
+
+    def save(self):
+        self.run.step_end()
+
+    def step(self):
+        self.workload.step()
+        return self.moments[-1] - self.moments[-2]
+
+
 class WarmCopy(Saver):
-    """The least that a background save must do."""
+    """One copy of the state, into memory that has been used before."""
 
     def __init__(self, workload, folder):
         super().__init__(workload, folder)
-        self.pairs = [(tensor.clone(), tensor) for tensor in workload.tensors().values()]
+        # Not the state dict's tensors: they are aliases, and trainhooks defers nothing that has one.
+        moments = (tensor for state in workload.optimizer.state.values() for tensor in state.values())
+        self.pairs = [(tensor.detach().clone(), tensor) for tensor in (*workload.model.parameters(), *moments)]
 
+    @torch.no_grad()
     def save(self):
         for buffer, tensor in self.pairs:
             buffer.copy_(tensor)
@@ -160,6 +197,47 @@ class DcpAsync(Saver):
             self.stager.close()
 
 
+class TorchCheckpointing(Saver):
+    """A thread copies into shared memory, and another process writes."""
+
+    overlaps = True
+
+    def __init__(self, workload, folder):
+        from torch_checkpointing import CheckpointManager
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        super().__init__(workload, folder)
+        # With its direct I/O, version 0.1.1 fails on ext4 with EINVAL.
+        config = CheckpointManager.Config(storage_config=LocalFileSystemStorageConfig(use_direct_io=False))
+        self.manager, self.pending, self.pool = config.build(), None, ThreadPoolExecutor(1)
+
+    def save(self):
+        self.wait()
+        self.count += 1
+        target = self.folder / str(self.count)
+        written = self.manager.save(str(target), self.workload.state())
+        self.pending = self.pool.submit(lambda: (written.result(), self.sync(target)))
+
+    def step(self):
+        with contextlib.ExitStack() as stack:
+            waits = []
+
+            def guard():
+                waits.append(seconds(lambda: stack.enter_context(self.manager.lock())))
+                return contextlib.nullcontext()
+
+            self.workload.step(guard)
+        return waits[0]
+
+    def wait(self):
+        if self.pending is not None:
+            self.pending.result()
+
+    def close(self):
+        self.pool.shutdown()
+        self.manager.close()
+
+
 class Accelerate(Saver):
     def __init__(self, workload, folder):
         from accelerate import Accelerator
@@ -189,10 +267,10 @@ class Lightning(Saver):
         self.trainer.save_checkpoint(target / "last.ckpt", weights_only=False)
 
 
-BACKGROUND = {
-    "trainhooks, background": lambda *at: Ours(*at, background=True),
+BACKGROUND_PEERS = {
     "DCP async_save, reused stager": lambda *at: DcpAsync(*at, reuse=True),
     "DCP async_save, default": lambda *at: DcpAsync(*at, reuse=False),
+    **({"torch_checkpointing": TorchCheckpointing} if importlib.util.find_spec("torch_checkpointing") else {}),
 }
 FOREGROUND = {
     "trainhooks, foreground": lambda *at: Ours(*at, background=False),

@@ -1,5 +1,6 @@
 """The state that is saved: a transformer with its AdamW moments."""
 
+import contextlib
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,16 @@ class Workload:
             for _ in range(max(round(gigabytes * LAYERS_PER_GB), 1))
         ]
         return cls.around(nn.Sequential(*layers), stepped)
+
+    @classmethod
+    def mostly_frozen(cls, gigabytes):
+        """Only the last 2% of the model trains, so that the model is nearly all of the state."""
+        model = cls.transformer(gigabytes * 2.9, stepped=False).model
+        parameters = list(model.parameters())
+        left = 0.02 * sum(parameter.numel() for parameter in parameters)
+        for parameter in reversed(parameters):
+            parameter.requires_grad_((left := left - parameter.numel()) >= 0)
+        return cls.around(model, stepped=False)
 
     @classmethod
     def small_tensors(cls, count):
@@ -49,7 +60,8 @@ class Workload:
     def gigabytes(self):
         return sum(tensor.nbytes for tensor in self.tensors().values()) / 1e9
 
-    def step(self):
+    def step(self, guard=contextlib.nullcontext):
         self.model(torch.randn(2, 64, WIDTH)).square().mean().backward()
-        self.optimizer.step()
+        with guard():
+            self.optimizer.step()
         self.optimizer.zero_grad()

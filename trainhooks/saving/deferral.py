@@ -105,7 +105,8 @@ class Deferral:
         for optimizer in self._optimizers:
             # A CUDA graph holds the addresses of a capturable optimizer's state.
             if not any(group.get("capturable") for group in optimizer.param_groups):
-                values = (local_part(value) for state in optimizer.state.values() for value in state.values())
+                states = (state for state in optimizer.state.values() if isinstance(state, dict))
+                values = (local_part(value) for state in states for value in state.values())
                 yield from filter(self._is_free, values)
 
     def _is_free(self, value: Any) -> bool:
