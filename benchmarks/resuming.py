@@ -1,64 +1,119 @@
-"""What a verified resume costs, beside an unverified ``torch.load``."""
+"""What a verified resume costs, beside unverified loads."""
 
 import multiprocessing
 import os
 import shutil
+import time
 
+import safetensors.torch
 import torch
 
 import trainhooks as th
-from benchmarks.measure import Row, interleaved, seconds
+from benchmarks.measure import Row, interleaved
 from benchmarks.workload import Workload
 
 
-def ours(workload, folder):
+def ours(workload, folder, stop):
     with th.Run(folder / "run", model=workload.model, optimizer=workload.optimizer):
-        pass
+        stop()
 
 
-def plain(workload, folder):
+def torch_load(workload, folder, stop):
     state = torch.load(folder / "state.pth", weights_only=True)
     workload.model.load_state_dict(state["model"])
     workload.optimizer.load_state_dict(state["optimizer"])
+    stop()
 
 
-def trial(load, warm, folder, gigabytes):
-    workload = Workload.transformer(gigabytes, stepped=False)
-    for path in (folder / "run").glob("*.pth") if load is ours else [folder / "state.pth"]:
+def torch_load_alone(workload, folder, stop):
+    state = torch.load(folder / "state.pth", weights_only=True)
+    stop()
+    del state
+
+
+def from_safetensors(workload, folder, stop, keep=torch.clone):
+    """An optimizer keeps the tensors that it is given, and these are views of the file. So they are cloned."""
+    tensors = safetensors.torch.load_file(folder / "state.safetensors")
+    workload.model.load_state_dict({name: tensors.pop(name) for name in workload.model.state_dict()})
+    state = workload.optimizer.state_dict()
+    for name, tensor in tensors.items():
+        index, key = name.split(".")
+        state["state"].setdefault(int(index), {})[key] = keep(tensor)
+    workload.optimizer.load_state_dict(state)
+    stop()
+
+
+def left_in_the_file(workload, folder, stop):
+    """The moments are not even read: the first step pays for that."""
+    from_safetensors(workload, folder, stop, keep=lambda tensor: tensor)
+
+
+LOADS = {
+    "trainhooks": (ours, "run/*.pth"),
+    "torch.load": (torch_load, "state.pth"),
+    "torch.load without load_state_dict": (torch_load_alone, "state.pth"),
+    "safetensors": (from_safetensors, "state.safetensors"),
+    "safetensors, moments left in the file": (left_in_the_file, "state.safetensors"),
+}
+
+
+def blank_transformer(gigabytes):
+    return Workload.transformer(gigabytes, stepped=False)
+
+
+def blank_small_tensors(count):
+    return Workload.around(Workload.small_tensors(count).model, stepped=False)
+
+
+def trial(name, warm, folder, build, size):
+    """The seconds until training could begin."""
+    workload, (load, files), ends = build(size), LOADS[name], []
+    for path in folder.glob(files):
         with open(path, "rb", buffering=0) as file:
             if not warm:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while warm and file.read(1 << 20):
                 pass
-    return seconds(lambda: load(workload, folder)) / workload.gigabytes
+    start = time.perf_counter()
+    load(workload, folder, lambda: ends.append(time.perf_counter()))
+    return ends[0] - start
+
+
+def write(workload, folder):
+    with th.Run(folder / "run", model=workload.model, optimizer=workload.optimizer, background=False) as run:
+        run.save()
+    torch.save(workload.state(), folder / "state.pth")
+    safetensors.torch.save_file(workload.tensors(), folder / "state.safetensors")
+    os.sync()
+    return workload.gigabytes
+
+
+def timed(names, rounds, *arguments):
+    """Each trial gets a new process, as a real resume does."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["trainhooks.run.run", "torch._dynamo"])
+    with context.Pool(1, maxtasksperchild=1) as pool:
+        return interleaved({name: lambda name=name: pool.apply(trial, (name, *arguments)) for name in names}, rounds)
 
 
 def resume(options):
     """Resume into live objects"""
-    workload, folder = Workload.transformer(options.gigabytes), options.folder
-    with th.Run(folder / "run", model=workload.model, optimizer=workload.optimizer) as run:
-        run.save()
-    torch.save(workload.state(), folder / "state.pth")
-    os.sync()
-
-    def again(load):
-        workload.optimizer.state.clear()
-        return seconds(lambda: load(workload, folder))
-
-    # Here the allocator hands back memory that has been touched before, which spares most page faults.
-    repeated = interleaved({load: lambda load=load: again(load) for load in (ours, plain)}, options.rounds)
-    # The other trials each get a new process, as a real resume does.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["trainhooks.run.run", "torch._dynamo"])
-    rows = []
-    with context.Pool(1, maxtasksperchild=1) as pool:
-        for cache, warm, limit in (("warm", True, 0.8), ("cold", False, 1.0)):
-            trials = {
-                name: lambda load=load, warm=warm: pool.apply(trial, (load, warm, folder, options.gigabytes))
-                for name, load in (("trainhooks", ours), ("torch.load", plain))
-            }
-            times = interleaved(trials, options.rounds)
-            rows += [Row(f"{name}, {cache} cache", value, "s/GB") for name, value in times.items()]
-            rows.append(Row(f"ours / torch.load, {cache}", times["trainhooks"] / times["torch.load"], "x", limit))
+    folder, rows = options.folder, []
+    gigabytes = write(Workload.transformer(options.gigabytes), folder)
+    warm = {"torch.load": 0.6, "safetensors": 1.25, "safetensors, moments left in the file": None}
+    for cache, limits in (("warm", warm), ("cold", {"torch.load": 1.0})):
+        times = timed(
+            ["trainhooks", *limits], options.rounds, cache == "warm", folder, blank_transformer, options.gigabytes
+        )
+        rows += [Row(f"{name}, {cache} cache", value / gigabytes, "s/GB") for name, value in times.items()]
+        rows += [
+            Row(f"ours / {name}, {cache}", times["trainhooks"] / times[name], "x", limits[name]) for name in limits
+        ]
     shutil.rmtree(folder)
-    return [*rows, Row("ours / torch.load, warm, repeated in one process", repeated[ours] / repeated[plain], "x")]
+    count = max(round(20_000 * min(options.gigabytes, 1)), 8)
+    write(Workload.small_tensors(count), folder)
+    limits = {"torch.load": 0.5, "torch.load without load_state_dict": None}
+    times = timed(["trainhooks", *limits], options.rounds, True, folder, blank_small_tensors, count)
+    shutil.rmtree(folder)
+    rows.append(Row(f"trainhooks, {count:,} small tensors", times["trainhooks"], "s"))
+    return rows + [Row(f"the same / {name}", times["trainhooks"] / times[name], "x", limits[name]) for name in limits]

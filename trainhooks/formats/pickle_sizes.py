@@ -25,9 +25,9 @@ def _harmless(blocks: int) -> re.Pattern[bytes]:
     Those are the ones of a fixed size, short strings, and memo indices within ``blocks`` times 65,536.
     """
     texts = b"|".join(b"\\x%02x\0\0\0.{%d}" % (size, size) for size in range(_SHORT_TEXT))
-    indices = [b"r..[\0-\\x%02x]\0" % (blocks - 1)] if blocks else []
+    indices = b"r..[\0-\\x%02x]\0" % (blocks - 1)
     # The limit bounds the memory that one match takes.
-    operations = b"|".join([*map(_opcodes, (0, 1, 2, 4, 8)), *indices, b"X(?:%s)" % texts])
+    operations = b"|".join([*map(_opcodes, (0, 1, 2, 4, 8)), indices, b"X(?:%s)" % texts])
     return re.compile(b"(?:%s){0,4096}" % operations, re.DOTALL)
 
 
@@ -37,7 +37,7 @@ def check(pickled: bytes) -> None:
     The unpickler makes room for every index below the one that it is given, so five damaged bytes can cost 64 GiB.
     An extension code is refused too: the unpickler may answer one from a cache, without asking ``find_class``.
     """
-    stream, harmless = io.BytesIO(pickled), _harmless(min(len(pickled) >> 16, 256))
+    stream, harmless = io.BytesIO(pickled), _harmless(min(len(pickled) >> 16, 256) or 1)
     while skipped := harmless.match(pickled, stream.tell()):
         stream.seek(skipped.end())
         op, argument, _ = next(pickletools.genops(stream))

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 
 import torch
 
@@ -13,7 +15,8 @@ from trainhooks.tensors.identity import is_dense
 from trainhooks.tensors.subclasses import is_wrapper, map_inner
 
 _LARGE = 256 << 10
-_PIECE = 8 << 20
+_HUGE_PAGE = 2 << 20
+_PIECE = 8 * _HUGE_PAGE
 # More than these only compete for the memory's bandwidth.
 _MAX_THREADS = 16
 
@@ -22,21 +25,28 @@ def quick_clone(tensor: torch.Tensor) -> torch.Tensor:
     """``tensor.clone()``, on huge pages where Linux has them."""
     if is_wrapper(tensor):
         return map_inner(tensor, quick_clone)
-    return _blank_like(tensor).copy_(tensor) if _is_large(tensor) else tensor.clone()
+    if not _is_large(tensor):
+        return tensor.clone()
+    copy = torch.empty_like(tensor)
+    advise(copy.data_ptr(), copy.nbytes, HUGE)
+    return copy.copy_(tensor)
 
 
 @contextlib.contextmanager
 def cloning_on_every_core() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     """Yield a ``quick_clone`` whose results have their values only once the block is left."""
     pieces: list[Future[None]] = []
+    filler = _Filler()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with ThreadPoolExecutor(min(cores, _MAX_THREADS), thread_name_prefix="trainhooks-load") as pool:
 
         def clone(tensor: torch.Tensor) -> torch.Tensor:
             if not (_is_large(tensor) and _is_its_bytes(tensor)):
                 return quick_clone(tensor)
-            copy = _blank_like(tensor)
-            pieces.extend(pool.submit(_fill, copy, tensor, start) for start in range(0, copy.nbytes, _PIECE))
+            copy = torch.empty_like(tensor)
+            # No cut goes through a huge page.
+            cuts = [0, *range(_PIECE - copy.data_ptr() % _HUGE_PAGE, copy.nbytes, _PIECE), copy.nbytes]
+            pieces.extend(pool.submit(filler.fill, copy, tensor, *ends) for ends in pairwise(cuts))
             return copy
 
         yield clone
@@ -53,15 +63,23 @@ def _is_its_bytes(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
 
 
-def _blank_like(tensor: torch.Tensor) -> torch.Tensor:
-    blank = torch.empty_like(tensor)
-    advise(blank.data_ptr(), blank.nbytes, HUGE)
-    return blank
+class _Filler:
+    """Uses whichever size of page has been quicker so far.
 
+    Huge pages mostly halve the cost. They double it in a virtual machine that gives its free ones back to the host.
+    """
 
-def _fill(copy: torch.Tensor, source: torch.Tensor, start: int) -> None:
-    size = min(_PIECE, copy.nbytes - start)
-    # One call in the place of a fault for each page that is not huge.
-    advise(copy.data_ptr() + start, size, POPULATE_WRITE)
-    # Not copy_, which would start a team of torch's threads for each of ours.
-    ctypes.memmove(copy.data_ptr() + start, source.data_ptr() + start, size)
+    def __init__(self) -> None:
+        self._seconds_a_byte = {True: 0.0, False: 0.0}
+
+    def fill(self, copy: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
+        costs, address, size, began = self._seconds_a_byte, copy.data_ptr() + start, end - start, time.thread_time()
+        if is_huge := costs[True] <= costs[False]:
+            advise(address, size, HUGE)
+        # One call in the place of a fault for each page.
+        advise(address, size, POPULATE_WRITE)
+        if size >= 2 * _HUGE_PAGE:
+            cost = (time.thread_time() - began) / size
+            costs[is_huge] = (3 * (costs[is_huge] or cost) + cost) / 4
+        # Not copy_, which would start a team of torch's threads for each of ours.
+        ctypes.memmove(address, source.data_ptr() + start, size)
