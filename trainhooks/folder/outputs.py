@@ -1,4 +1,4 @@
-"""``output/`` and ``output_best/``: folders of ready weights, and our record of what we put in them."""
+"""``output/`` and ``output_best/``: folders of ready weights."""
 
 from __future__ import annotations
 
@@ -6,47 +6,29 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError, UsageError
-from trainhooks.folder import sealed
 from trainhooks.folder.catalogue import Record
 from trainhooks.folder.commit import copy_aside
+from trainhooks.folder.output_record import (
+    DAMAGED,
+    RECORD_NAME,
+    Contents,
+    present_in,
+    read_contents,
+    stays_inside,
+    write_contents,
+)
 from trainhooks.folder.retention import best_records
 from trainhooks.folder.verify import check
 from trainhooks.formats.manifest import MAX_BYTES, MODEL, Ranking, Retention, StoredFile, json_metrics
-from trainhooks.storage.local import is_symlink
 
 log = logging.getLogger(__name__)
 
-RECORD_NAME = ".trainhooks.json"
 RESULT_NAME = "eval_result.json"
-
-
-@dataclass(frozen=True)
-class _Contents:
-    """The files that are ours, the checkpoint that they came from, and the weights' digest once all is in place."""
-
-    files: tuple[str, ...] = ()
-    checkpoint: str | None = None
-    created_ns: int | None = None
-    weights: str | None = None
-    digest: storage.Digest | None = None
-    reader: str | None = None
-    # In place of ``weights`` and ``digest``: the files that a processor's output kernels made.
-    derived: Mapping[str, storage.Digest] = field(default_factory=dict)
-    # The processor's ``output_from``, if the weights are a component's and not the model's own.
-    component: str | None = None
-
-    @property
-    def main_weights(self) -> str | None:
-        return next(iter(self.derived), self.weights)
-
-    @property
-    def digests(self) -> Mapping[str, storage.Digest]:
-        return {self.weights: self.digest} if self.weights and self.digest else self.derived
 
 
 @dataclass(frozen=True)
@@ -55,10 +37,6 @@ class OutputWeights:
 
     name: str
     reader: str | None
-
-
-# A record that cannot be read still shows that the folder is ours.
-_DAMAGED = _Contents(created_ns=-1)
 
 
 def output_names(rules: Retention) -> dict[str, Ranking | None]:
@@ -97,8 +75,8 @@ def linkable_weights(record: Record) -> StoredFile | None:
 
 
 def refuse_foreign_files(folder: str, names: Collection[str]) -> None:
-    held = _read(folder)
-    if held is not _DAMAGED and (foreign := sorted(_present(folder, {*names, RESULT_NAME}) - set(held.files))):
+    held = read_contents(folder)
+    if held is not DAMAGED and (foreign := sorted(present_in(folder, {*names, RESULT_NAME}) - set(held.files))):
         raise UsageError(
             f"{folder} holds {', '.join(foreign)}, which trainhooks did not write and will not replace. "
             "Move that away, or use another run folder."
@@ -110,7 +88,7 @@ def reclaim(folder: str, names: Collection[str], sources: Sequence[Record]) -> N
 
     ``sources`` are the checkpoints that were saved while the run had an output of this name.
     """
-    present = _present(folder, {RECORD_NAME, RESULT_NAME, *names})
+    present = present_in(folder, {RECORD_NAME, RESULT_NAME, *names})
     if RECORD_NAME in present or not present or not sources:
         return
     if RESULT_NAME in present:
@@ -120,13 +98,13 @@ def reclaim(folder: str, names: Collection[str], sources: Sequence[Record]) -> N
         digests = {file.digest for record in sources for file in record.files(MODEL)}
         is_ours = any(storage.digest_at(storage.join(folder, name)) in digests for name in present)
     if is_ours:
-        _write(folder, _Contents(tuple(sorted(present))))
+        write_contents(folder, Contents(tuple(sorted(present))))
 
 
 def clear_temporaries(folder: str) -> None:
     storage.clear_temporaries(folder)
-    for name in _read(folder).files:
-        if "/" in name and _stays_inside(folder, name):
+    for name in read_contents(folder).files:
+        if "/" in name and stays_inside(folder, name):
             storage.clear_temporaries(storage.parent(storage.join(folder, name)))
 
 
@@ -144,19 +122,19 @@ def publish(
     ``place_weights`` puts the complete weights at the path that it is given. Without it the folder gets none,
     unless it already has this checkpoint's. ``reader`` names the processor that gave them a format of its own.
     """
-    held, path = _read(folder), storage.join(folder, weights)
-    wanted = _Contents((weights,), record.name, record.manifest.created_ns, weights, None, reader, component=component)
+    held, path = read_contents(folder), storage.join(folder, weights)
+    wanted = Contents((weights,), record.name, record.manifest.created_ns, weights, None, reader, component=component)
     if has_weights(folder, record, weights, component):
         _update(folder, record, extras, replace(wanted, digest=held.digest, reader=held.reader), None)
         return
 
-    def place() -> _Contents:
+    def place() -> Contents:
         if place_weights is None:
             storage.remove(path)
         return replace(wanted, digest=place_weights(path) if place_weights else None)
 
     is_settled = place_weights is None and _is_of(held, record, weights, component)
-    _update(folder, record, extras, wanted, None if is_settled and not _present(folder, [weights]) else place)
+    _update(folder, record, extras, wanted, None if is_settled and not present_in(folder, [weights]) else place)
 
 
 def publish_derived(
@@ -167,14 +145,14 @@ def publish_derived(
     component: str | None = None,
 ) -> None:
     """As ``publish``, for a folder that holds files made from the checkpoint's weights, in place of those."""
-    held = _read(folder)
-    wanted = _Contents(tuple(producers), record.name, record.manifest.created_ns, component=component)
-    is_whole = list(held.derived) == list(producers) and _present(folder, producers) == set(producers)
+    held = read_contents(folder)
+    wanted = Contents(tuple(producers), record.name, record.manifest.created_ns, component=component)
+    is_whole = list(held.derived) == list(producers) and present_in(folder, producers) == set(producers)
     if is_whole and _is_of(held, record, None, component):
         _update(folder, record, extras, replace(wanted, derived=held.derived), None)
         return
 
-    def place() -> _Contents:
+    def place() -> Contents:
         digests = {}
         for name, produce in producers.items():
             path = storage.join(folder, name)
@@ -187,11 +165,14 @@ def publish_derived(
 
 
 def _update(
-    folder: str, record: Record, extras: Mapping[str, bytes], wanted: _Contents, place: Callable[[], _Contents] | None
+    folder: str, record: Record, extras: Mapping[str, bytes], wanted: Contents, place: Callable[[], Contents] | None
 ) -> None:
+    fill(folder, {**extras, RESULT_NAME: _result(record)}, wanted, place)
+
+
+def fill(folder: str, contents: Mapping[str, bytes], wanted: Contents, place: Callable[[], Contents] | None) -> None:
     """``wanted.files`` names the weights alone. ``place`` writes them and adds their digests, if they are not there."""
-    contents = {**extras, RESULT_NAME: _result(record)}
-    old, present = _read(folder), _present(folder, contents)
+    old, present = read_contents(folder), present_in(folder, contents)
     changed = {
         name: data
         for name, data in contents.items()
@@ -201,43 +182,43 @@ def _update(
     if place is None and not changed and old.files == files:
         return
     refuse_foreign_files(folder, files)
-    if old is _DAMAGED:
+    if old is DAMAGED:
         log.warning("%s is damaged, so its folder is filled again.", storage.join(folder, RECORD_NAME))
     storage.make_folder(folder)
     # The record claims the files before they appear, and vouches for no weights while they change.
-    _write(folder, _Contents(tuple(sorted({*old.files, *files}))))
+    write_contents(folder, Contents(tuple(sorted({*old.files, *files}))))
     storage.sync(folder)
     done = wanted if place is None else place()
     for name, data in changed.items():
         storage.make_folder(storage.parent(storage.join(folder, name)))
         storage.write_bytes(storage.join(folder, name), data)
     for name in set(old.files) - set(files):
-        if _stays_inside(folder, name):
+        if stays_inside(folder, name):
             storage.remove(storage.join(folder, name))
     storage.sync(folder)
     # This needs no sync: if a power cut takes it, the next start does the work again.
-    _write(folder, replace(done, files=files))
+    write_contents(folder, replace(done, files=files))
 
 
 def has_weights(folder: str, record: Record, weights: str, component: str | None = None) -> bool:
     """Whether the folder already holds this checkpoint's complete weights."""
-    held = _read(folder)
+    held = read_contents(folder)
     return _is_of(held, record, weights, component) and held.digest is not None and weights in storage.names(folder)
 
 
 def output_source(folder: str) -> str | None:
     """The name of the checkpoint that an output folder was made from."""
-    return _read(folder).checkpoint
+    return read_contents(folder).checkpoint
 
 
 def output_component(folder: str) -> str | None:
     """The component whose weights an output folder gets in place of the model's own, if any."""
-    return _read(folder).component
+    return read_contents(folder).component
 
 
 def refuse_component(folder: str) -> None:
     """For a reader that is about to take the weights of an output's checkpoint for those of the output."""
-    if (held := _read(folder)).component is not None:
+    if (held := read_contents(folder)).component is not None:
         raise UsageError(
             f"{folder} is for the weights of {held.component!r}, and does not hold them whole: it is an adapter, or "
             f"the run has not ended. For the model's own weights, name the checkpoint {held.checkpoint} beside it."
@@ -253,35 +234,35 @@ def outputs_in(folder: str) -> dict[str, str]:
 
 def withdraw(folder: str) -> None:
     """Take out the weights and the scores. The record goes last, since it says what is left to do."""
-    held = _read(folder)
+    held = read_contents(folder)
     for name in {*held.digests, RESULT_NAME}:
-        if _stays_inside(folder, name):
+        if stays_inside(folder, name):
             storage.remove(storage.join(folder, name))
     storage.sync(folder)
-    _write(folder, _Contents(held.files))
+    write_contents(folder, Contents(held.files))
     storage.sync(folder)
 
 
 def holds_weights(folder: str) -> bool:
     """Whether the folder has weights that its record vouches for."""
-    return bool(_present(folder, _read(folder).digests))
+    return bool(present_in(folder, read_contents(folder).digests))
 
 
 def derived_names(folder: str) -> list[str]:
     """The files that output kernels made. A folder that has any does not hold the model's state dict."""
-    return list(_read(folder).derived)
+    return list(read_contents(folder).derived)
 
 
 def is_output_weights(path: str) -> bool:
     """Whether this is the weights file of an output folder."""
     folder, name = storage.parent(path), storage.basename(path)
     may_be = name.startswith(("model.", "model_", "pytorch_model.", "adapter_model."))
-    return may_be and storage.kind(folder) == "folder" and _read(folder).main_weights == name
+    return may_be and storage.kind(folder) == "folder" and read_contents(folder).main_weights == name
 
 
 def verify_output(folder: str) -> OutputWeights | None:
     """Check an output folder's weights against our record. None if there is no record of any."""
-    held = _read(folder)
+    held = read_contents(folder)
     if held.main_weights is None or not held.digests:
         return None
     try:
@@ -290,7 +271,7 @@ def verify_output(folder: str) -> OutputWeights | None:
                 check(file, path, digest)
     except (DamageError, MissingFileError) as error:
         # A live job may have replaced or removed the weights since the record was read.
-        if _read(folder) != held:
+        if read_contents(folder) != held:
             return None
         if isinstance(error, DamageError):
             raise DamageError(f"{error} Delete it and run the job again, or load a checkpoint itself.") from error
@@ -300,7 +281,9 @@ def verify_output(folder: str) -> OutputWeights | None:
 
 def set_weights_aside(folder: str, under: str) -> str:
     """Move an output's weights away, so that the next ``publish`` puts new ones there. Returns where they went."""
-    suffixes = [f"/{name}" for name in sorted(_present(folder, _read(folder).digests)) if _stays_inside(folder, name)]
+    suffixes = [
+        f"/{name}" for name in sorted(present_in(folder, read_contents(folder).digests)) if stays_inside(folder, name)
+    ]
     place = copy_aside(folder, suffixes, under)
     for suffix in suffixes:
         storage.remove(folder + suffix)
@@ -311,44 +294,7 @@ def _result(record: Record) -> bytes:
     return json.dumps(json_metrics(record.manifest.metrics), indent=2).encode() + b"\n"
 
 
-def _present(folder: str, names: Collection[str]) -> set[str]:
-    entries = set(storage.names(folder))
-    return {name for name in names if name in entries or ("/" in name and storage.kind(storage.join(folder, name)))}
-
-
-def _is_of(held: _Contents, record: Record, weights: str | None, component: str | None) -> bool:
+def _is_of(held: Contents, record: Record, weights: str | None, component: str | None) -> bool:
     # The time tells apart two checkpoints that had the same name.
     wanted = record.name, record.manifest.created_ns, weights, component
     return (held.checkpoint, held.created_ns, held.weights, held.component) == wanted
-
-
-def _stays_inside(folder: str, name: str) -> bool:
-    """Whether no folder on the way to ``name`` is a symbolic link."""
-    parts = name.split("/")[:-1]
-    return not any(is_symlink(storage.join(folder, *parts[: count + 1])) for count in range(len(parts)))
-
-
-def _write(folder: str, held: _Contents) -> None:
-    # An earlier release takes a record with a field that it does not know for a damaged one.
-    fields = {name: value for name, value in asdict(held).items() if name not in ("derived", "component") or value}
-    sealed.write(storage.join(folder, RECORD_NAME), fields)
-
-
-def _read(folder: str) -> _Contents:
-    """The folder's record. One that is missing or damaged lists no files and vouches for no weights."""
-    try:
-        fields = sealed.read(storage.join(folder, RECORD_NAME))
-    except MissingFileError:
-        return _Contents()
-    if fields is None:
-        return _DAMAGED
-    try:
-        digest = storage.Digest(**fields["digest"]) if fields["digest"] else None
-        derived = {name: storage.Digest(**value) for name, value in fields.get("derived", {}).items()}
-        held = _Contents(**{**fields, "files": tuple(fields["files"]), "digest": digest, "derived": derived})
-    except (AttributeError, KeyError, TypeError):
-        return _DAMAGED
-    paths = (*held.files, *held.derived)
-    names = [part for name in paths for part in (name.split("/") if isinstance(name, str) else [name])]
-    names += [name for name in (held.checkpoint, held.weights, held.reader) if name is not None]
-    return held if all(storage.is_plain_name(name) for name in names) else _DAMAGED

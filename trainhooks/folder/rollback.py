@@ -92,11 +92,15 @@ def write(directory: str, decision: Decision) -> None:
 
 def carry_out(directory: str, decision: Decision, records: Sequence[Record]) -> Decision:
     """No save follows until the decision is marked as done, so a start after a crash can simply do this again."""
-    later = decision.later_ones(records)
+    set_aside(directory, decision.later_ones(records))
+    write(directory, done := replace(decision, is_done=True))
+    return done
+
+
+def set_aside(directory: str, later: Sequence[Record]) -> None:
+    """Move these checkpoints out of the run, and their weights out of its outputs."""
     for name in {name for record in later for name in outputs.output_names(record.manifest.retention)}:
         if outputs.output_source(folder := storage.join(directory, name)) in {record.name for record in later}:
             outputs.withdraw(folder)
     for record in reversed(later):
         commit.set_aside(record.path, record, commit.SET_ASIDE_FOLDER)
-    write(directory, done := replace(decision, is_done=True))
-    return done

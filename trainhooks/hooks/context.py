@@ -48,6 +48,8 @@ class HookContext:
 
     directory: str
     """The run folder."""
+    mirror: str | None
+    """The run's mirror, if it has one."""
     state: TrainingState
     """The model, the optimizer and the rest, as they were given to ``Run``."""
     metrics: dict[str, Any]
@@ -73,7 +75,7 @@ class HookContext:
         saver: Callable[[], Saver | None],
     ) -> None:
         self.directory, self.state, self.metrics, self.resumed_from = directory, state, {}, None
-        self.run_id = None
+        self.run_id = self.mirror = None
         self.rank, self.world_size, self.is_leader = ranks.rank, ranks.world_size, ranks.is_leader
         self._ranks, self._counters, self._wishes, self._saver = ranks, counters, wishes, saver
 
@@ -111,7 +113,7 @@ class HookContext:
 
     @property
     def save_seconds(self) -> float | None:
-        """How long this launch's latest finished save took until it was safe, if there is one."""
+        """How long this launch's latest finished save took until it was safe, in the mirror too if there is one."""
         return None if (saver := self._saver()) is None else saver.save_seconds
 
     def request_save(

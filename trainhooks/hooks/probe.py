@@ -99,10 +99,11 @@ class Probe(Hook):
             # A later Run, or a launcher's own restart. Any other status would make that launcher try again.
             self._write(context, "again", text=context.directory)
             raise SystemExit(0)
-        if not self._plan.allows(context.directory):
-            # That folder may hold the user's real run, which a check must neither resume nor prune.
-            self._write(context, "refused", text=context.directory)
-            raise SystemExit(0)
+        for folder in filter(None, (context.directory, context.mirror)):
+            if not self._plan.allows(folder):
+                # That folder may hold the user's real run, which a check must neither resume nor prune.
+                self._write(context, "refused", text=folder)
+                raise SystemExit(0)
         self._context = context
         self._write(context, "open", text=context.directory)
 

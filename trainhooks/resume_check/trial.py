@@ -89,9 +89,12 @@ class Trial:
         if refused := first.facts.get("refused"):
             return Finding(
                 Verdict.NOT_RESUMED,
-                f"The script's run folder is {refused.text}, which is not in {PLACEHOLDER}. The script was stopped "
-                "before its Run read or wrote anything there.",
-                Advice("The script does not use that argument for its Run.", f"Pass {PLACEHOLDER} on to Run."),
+                f"The script's run folder or mirror is {refused.text}, which is not in {PLACEHOLDER}. The script was "
+                "stopped before its Run read or wrote anything there.",
+                Advice(
+                    "The script does not use that argument for its Run, or the Run has a mirror.",
+                    f"Pass {PLACEHOLDER} on to Run, and check it without the mirror.",
+                ),
             )
         self.unbroken = first.traces
         if self.steps < 2:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from dataclasses import replace
 
 from trainhooks.compat import vector_math
 from trainhooks.errors import DamageError, TrainhooksError, UsageError
@@ -12,14 +11,14 @@ from trainhooks.folder.catalogue import Checkpoint
 from trainhooks.folder.ownership import latest_rules
 from trainhooks.folder.retention import best_records
 from trainhooks.folder.rollback import skips_in_force
-from trainhooks.formats.manifest import Origin, Ranking, Retention
+from trainhooks.formats.manifest import Origin, Ranking
 from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.requests import StartPolicy, Wishes, is_abort
 from trainhooks.journal.launches import read_launches
-from trainhooks.layouts.access import SharedFolders
 from trainhooks.processors.processor import CheckpointProcessor, layout_of
 from trainhooks.ranks import Ranks
 from trainhooks.run import going_back
+from trainhooks.run.opening import open_folder
 from trainhooks.run.pitfalls import Pitfalls
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.recording import Past, Recorder
@@ -27,10 +26,7 @@ from trainhooks.run.resume import Start, refuse_fresh_start, start
 from trainhooks.run.safe_points import Point, SafePoints
 from trainhooks.run.stages import Stages
 from trainhooks.saving.fork import inherit_best
-from trainhooks.saving.publish import Publisher
-from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.saver import Saver
-from trainhooks.saving.store import Store
 from trainhooks.saving.whole_weights import put_back_base
 from trainhooks.state.audit.audit import Audit
 from trainhooks.state.audit.findings import Findings
@@ -54,6 +50,7 @@ class Launch:
         position: LoopPosition,
         stack: contextlib.ExitStack,
         *,
+        mirror: str | None,
         background: bool,
         findings: Findings,
     ) -> None:
@@ -74,24 +71,27 @@ class Launch:
         for release in (self._wishes.last_calls.clear, position.close, lambda: setattr(live, "run", RunParts())):
             stack.callback(release)
         # Ranks that started a second apart may each have made up another name. The leader's stands.
-        directory = ranks.broadcast(directory)
+        directory, mirror = ranks.broadcast((directory, mirror))
         self.context = context = HookContext(
             directory, state, ranks, position, self._wishes, lambda: savers[0] if savers else None
         )
+        context.mirror = mirror
         position.cursor.report = lambda message: findings.tell(message, context.request_error)
         ranks.together(lambda: self._begin_hooks(stack))
         recorder.supervision.open(stack, position, lambda: recorder.stopped_by)
         self.check_savable()
-        self._to = self._open_folder(directory, stack)
+        self._to = open_folder(context, processor, self._wishes, ranks, stack)
         self.pitfalls = Pitfalls(live, speaks=ranks.is_leader)
         self.pitfalls.check_objects(stages.hooks)
         self.pitfalls.check_devices()
         if not self._to.store.is_used:
-            self.pitfalls.check_folder(directory)
+            self.pitfalls.check_folder(mirror or directory)
         else:
             self._check_start(self._wishes.start or StartPolicy())
         started, origin = self._start(stack)
         context.run_id = origin.run
+        if self._to.mirror is not None and ranks.is_leader:
+            self._to.mirror.start()
         self._saver = saver = Saver(state, self._to, origin, ranks, writer_ranks, background, recorder)
         savers.append(saver)
         stack.push(lambda kind, error, trace: _close_saver(saver, error))
@@ -148,7 +148,7 @@ class Launch:
         if self._position.skipper.is_skipping:
             self.pitfalls.skipped_to_the_end()
         with self.recorder.saving():
-            self._to.publisher.complete(self._to.store.records, self._ranks)
+            self._to.complete(self._ranks)
         if self._wishes.restore_best is not None:
             self._restore_best(self._wishes.restore_best)
         for call in self._wishes.last_calls:
@@ -193,19 +193,8 @@ class Launch:
             hook.before_run(self.context)
             # At once, since the next hook may write into the folder.
             if (policy := self._wishes.start) is not None and policy is not earlier and policy.resume == "must":
-                self._ranks.on_leader(lambda: refuse_fresh_start(self.context.directory))
+                self._ranks.on_leader(lambda: refuse_fresh_start(self.context.directory, self.context.mirror))
         self._wishes.has_started = True
-
-    def _open_folder(self, directory: str, stack: contextlib.ExitStack) -> RunFolder:
-        ranks, layout, folders = self._ranks, layout_of(self._processor), SharedFolders()
-        store = Store(directory, ranks, stack)
-        layout.check_reach(directory, cut_off := folders.cut_off(directory, ranks))
-        if cut_off and not store.is_used:
-            store.check_other_disks()
-        rules = _with_earlier_rankings(self._wishes.rules, store, speaks=ranks.is_leader)
-        publisher = ranks.together(lambda: Publisher(directory, self._processor, self._state, rules))
-        ranks.on_leader(lambda: publisher.prepare(store.records))
-        return RunFolder(self._processor, store, publisher, folders, rules, self._wishes.policy)
 
     def _restore_best(self, ranking: Ranking) -> None:
         def load(checkpoint: Checkpoint) -> None:
@@ -224,17 +213,6 @@ class Launch:
             self._to.store.load_first(best, load, none_whole)
         else:
             log.warning("No checkpoint has a score for %s, so the model keeps its last weights.", ranking.metric_key)
-
-
-def _with_earlier_rankings(rules: Retention, store: Store, *, speaks: bool) -> Retention:
-    """One launch without a ``BestCheckpointHook`` must not cost the run its best checkpoints."""
-    now = {ranking.metric_key: ranking for ranking in rules.best}
-    for ranking in latest_rules(store.records).best:
-        if now.setdefault(ranking.metric_key, ranking).rule != ranking.rule and speaks:
-            log.warning(
-                "%s was ranked by %s until now, and its former best may be pruned.", ranking.metric_key, ranking.rule
-            )
-    return replace(rules, best=tuple(now.values()))
 
 
 def _close_saver(saver: Saver, error: BaseException | None) -> None:

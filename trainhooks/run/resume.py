@@ -44,14 +44,22 @@ class Start:
     parent: str | None = None
 
 
-def refuse_fresh_start(directory: str) -> None:
-    """For ``resume="must"``: raise unless the run has saved here. It only reads, and leaves damage to the load."""
-    if storage.kind(directory) != "folder":
-        found = "there is no such folder"
-    elif (catalogue := scan(directory)).damaged or not all(record.is_inherited for record in catalogue.records):
+def refuse_fresh_start(directory: str, mirror: str | None) -> None:
+    """For ``resume="must"``: raise unless the run has saved in either. It only reads, and leaves damage to the load."""
+
+    def lack(folder: str) -> str | None:
+        if storage.kind(folder) != "folder":
+            return "there is no such folder"
+        catalogue = scan(folder)
+        is_used = catalogue.damaged or not all(record.is_inherited for record in catalogue.records)
+        return None if is_used else "it holds no checkpoint of its own"
+
+    if (found := lack(directory)) is None:
         return
-    else:
-        found = "it holds no checkpoint of its own"
+    if mirror is not None:
+        if (there := lack(mirror)) is None:
+            return
+        found += f"; or from its mirror {mirror}, and {there}"
     raise UsageError(
         f"The run must resume from {directory}, and {found}. Nothing was changed. Check the path, and that its volume "
         "is mounted. For a run's first launch, turn resume from 'must' to true."

@@ -19,6 +19,7 @@ from trainhooks.hooks import arguments
 from trainhooks.processors.processor import CheckpointProcessor, live_for
 from trainhooks.run.held_parameters import with_parameters
 from trainhooks.run.lifecycle import Launch
+from trainhooks.run.opening import mirror_of
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.safe_points import Point
 from trainhooks.run.stages import Hooks, Stages
@@ -50,6 +51,8 @@ class Run:
         background: Whether a save holds up training only for a copy of the state.
         audit: State that changes and is in no state dict is stored if it is plain data. For the rest, ``"warn"`` logs
             its name, and ``"error"`` saves and raises. ``"off"`` neither looks for such state nor restores it.
+        mirror: A safer folder, local or remote, to which checkpoints, outputs and the history are copied behind the
+            training. A start takes the newest good checkpoint of the two.
     """
 
     def __init__(
@@ -66,10 +69,12 @@ class Run:
         config: Any = None,
         background: bool = True,
         audit: str = "warn",
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         if processor is not None and not isinstance(processor, CheckpointProcessor):
             raise UsageError(f"processor must be an instance of CheckpointProcessor, and {processor!r} is not.")
         self._directory = storage.resolve(directory)
+        self._mirror = mirror_of(self._directory, mirror)
         self._state = TrainingState(
             model,
             optimizer,
@@ -148,6 +153,7 @@ class Run:
                 self._stages,
                 self._position,
                 stack,
+                mirror=self._mirror,
                 background=self._background,
                 findings=self._findings,
             )

@@ -172,6 +172,7 @@ class SafePoints:
         if failure:
             raise UsageError(f"{failure.problem} The run was saved at step {position.step}.")
         if interruption:
+            self._saver.wait_for_mirror()
             self._log(
                 logging.WARNING,
                 f"Stopped by {interruption.reason} and saved at step {position.step}. Run it again to carry on.",
@@ -185,6 +186,7 @@ class SafePoints:
         self._announce(self._settle(forgive=True))
         directory, origin, records = self._context.directory, self._saver.origin, self._saver.records
         plan = self._ranks.on_leader(lambda: decide(request, directory, origin, records, self._position))
+        self._saver.wait_for_mirror()
         self._log(logging.WARNING, f"Stopped for a rollback: {plan}")
         self._recorder.stopped_by = f"a rollback: {request.reason} at step {self._position.step}"
         raise SystemExit(os.EX_TEMPFAIL)

@@ -102,11 +102,16 @@ class Saver:
         # When the latest save began, on the monotonic clock, and how long it held up the training thread.
         self.started_at = self.stall_seconds = 0.0
         # How long the latest save that was committed took, from its capture on.
-        self.save_seconds: float | None = None
+        self._commit_seconds: float | None = None
 
     @property
     def is_busy(self) -> bool:
         return self.in_flight is not None and self.in_flight.is_busy
+
+    @property
+    def save_seconds(self) -> float | None:
+        mirror = self._to.mirror
+        return None if self._commit_seconds is None else self._commit_seconds + (mirror.seconds if mirror else 0)
 
     @property
     def records(self) -> list[Record]:
@@ -155,6 +160,14 @@ class Saver:
             worth = self._ranks.on_leader(partial(self._worth, flight.draft))
             if worth <= Worth.PASSING:
                 flight.abandon_if_slow()
+
+    def wait_for_mirror(self) -> None:
+        """The job is about to exit, and is to be started again whatever becomes of the mirror."""
+        try:
+            self._to.wait_for_mirror(Worth.NEEDED, self._ranks)
+        except StorageError as error:
+            if self._ranks.is_leader:
+                log.error("%s", error)
 
     def settle(self, *, forgive: bool = False) -> Outcome:
         """Wait for the save in flight. The outcome has an error only if that has to end the run."""
@@ -242,7 +255,7 @@ class Saver:
             self._writer_ranks.together(pending.finish)
             self._writer_ranks.together(self._witness.before_commit)
             saved = self._commit(snapshot, name)
-            self.save_seconds = time.monotonic() - self.started_at
+            self._commit_seconds = time.monotonic() - self.started_at
             self._witness.after_commit(saved)
             records = self._to.store.with_added(saved)
             if self._writer_ranks.is_leader:

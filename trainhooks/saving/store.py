@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -39,7 +40,22 @@ class Store:
         token = ranks.on_leader(lambda: _take(directory, self._lock))
         if not ranks.is_leader:
             self._lock.enter_context(storage.sharing(directory, token))
-        self.records, self._unusable = ranks.on_leader(lambda: _open(directory))
+        self.look_again()
+
+    def look_again(self) -> None:
+        self.records, self._unusable = self._ranks.on_leader(lambda: _open(self.directory))
+
+    def alone(self) -> Store:
+        """For the leader to work on by itself. This store must then ``look_again``. Local."""
+        store = copy.copy(self)
+        store._ranks = Ranks()  # noqa: SLF001
+        return store
+
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong with the checkpoints whose manifests cannot be read."""
+        listed = {record.path for record in self.records}
+        return [item.problem for item in self._unusable if item.path not in listed]
 
     def stay_locked_until(self, done: Future[Any]) -> None:
         """For a thread that is stuck in the folder, and may yet wake. Local."""
@@ -66,16 +82,17 @@ class Store:
 
     def load_newest(self, load: Callable[[Checkpoint], T]) -> T:
         """``load`` the newest checkpoint that is whole. Only then are the damaged ones set aside."""
-        listed = {record.path for record in self.records}
-        known = [item.problem for item in self._unusable if item.path not in listed]
+        known = self.problems
         own = [record for record in reversed(self.records) if not record.is_inherited]
         result = self.load_first(own, load, lambda errors: all_damaged(self.directory, [*known, *errors]))
-        remaining = {record.path: record for record in self.records}
-        for item in self._unusable:
-            if item.path in remaining or item.path not in listed:
-                self._set_aside(item.path, remaining.get(item.path), item.problem)
-        self._unusable = []
+        self.set_aside_unusable()
         return result
+
+    def set_aside_unusable(self, prefix: str | None = None) -> None:
+        """Those that the listing has shown to be damaged, or only the one at ``prefix``."""
+        listed = {record.path: record for record in self.records}
+        for item in [item for item in self._unusable if prefix in (None, item.path)]:
+            self.set_aside(item.path, listed.get(item.path), item.problem)
 
     def load_first(
         self,
@@ -86,7 +103,7 @@ class Store:
         """If none is whole, nothing is moved: the next start would find an empty folder, and begin afresh."""
         whole = first_whole(candidates, lambda record: load(record.checkpoint), none_whole)
         for record, error in whole.damaged:
-            self._set_aside(record.path, record, str(error))
+            self.set_aside(record.path, record, str(error))
         return whole.result
 
     def check_best(self, ranking: Ranking) -> None:
@@ -96,7 +113,7 @@ class Store:
             try:
                 self._verify(best[0])
             except DamageError as error:
-                self._set_aside(best[0].path, best[0], str(error))
+                self.set_aside(best[0].path, best[0], str(error))
                 continue
             except StorageError as error:
                 log.warning("Could not check %s, the best by %s. %s", best[0].name, ranking.metric_key, error)
@@ -108,7 +125,7 @@ class Store:
             try:
                 self._verify(record)
             except DamageError as error:
-                self._set_aside(record.path, record, str(error))
+                self.set_aside(record.path, record, str(error))
         self._unusable = []
 
     def forget(self, gone: Sequence[Record]) -> None:
@@ -138,7 +155,7 @@ class Store:
         else:
             ranks.on_leader(lambda: verify(record))
 
-    def _set_aside(self, prefix: str, record: Record | None, problem: str) -> None:
+    def set_aside(self, prefix: str, record: Record | None, problem: str) -> None:
         try:
             place = self._ranks.on_leader(partial(commit.set_aside, prefix, record))
         except StorageError as error:
@@ -149,6 +166,7 @@ class Store:
                 f"again. {problem}",
             ) from error
         self.records = [item for item in self.records if item.path != prefix]
+        self._unusable = [item for item in self._unusable if item.path != prefix]
         if self._ranks.is_leader:
             log.warning("%s is damaged, and was set aside in %s. %s", storage.basename(prefix), place, problem)
 
