@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import trainhooks as th
-from tests.ranks.jobs import Gathered, Replicated, Seen, Sharded, bare, from_all
+from tests.ranks.jobs import Gathered, Replicated, Seen, Sharded, from_all
 from tests.training import StopAt, assert_same, flip_bit, names
 from trainhooks import storage
 from trainhooks.ranks import contact
@@ -258,10 +258,10 @@ def test_exactly_one_rank_writes(folder, writers):
         Replicated(folder).train(1, processor=Odd())
 
 
-def test_ranks_that_hold_different_layers_are_refused_at_once(folder, rank):
-    job = Replicated(folder, wrap=bare)
-    job.model.add_module(f"stage{rank}", torch.nn.Linear(1, 1))
-    with pytest.raises(th.UsageError, match="only some have stage0.bias"):
+def test_ranks_of_one_mesh_that_hold_different_shards_are_refused_at_once(folder, rank):
+    job = Sharded(folder)
+    job.average.values[f"extra{rank}"] = job.model.head.bias.detach().clone()
+    with pytest.raises(th.UsageError, match="only some have .*extra0"):
         job.train(1, [StopAt(1)])
     assert not folder.exists()
 

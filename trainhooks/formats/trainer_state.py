@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 from trainhooks.errors import FormatError
 from trainhooks.formats.long_lists import unpacked
@@ -12,6 +12,13 @@ from trainhooks.formats.manifest import FORMAT_VERSION, NewerFormatError, Progre
 
 # The name of an optimizer or a scheduler that was not given in a mapping.
 SOLE = ""
+
+
+class Stage(TypedDict):
+    """Ranks that hold one state between them, of which the first stores it; and the key of each name of their model."""
+
+    ranks: list[int]
+    keys: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class RankState:
     kept_objects: Sequence[Any] = ()
     same_objects: Sequence[Any] = ()
     views: Sequence[Any] = ()
+    stage: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ class StoredState:
     settings: Mapping[str, Any] = field(default_factory=dict)
     on_device: Sequence[str] = ()
     model_sample: str | None = None
+    stages: Sequence[Stage] = ()
     # A sharded model's folder has no place for these two.
     module_versions: Mapping[str, Any] | None = None
     ties: Mapping[str, str] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, Protocol
 
 from trainhooks.errors import FormatError, StorageError, UsageError
 from trainhooks.formats import detect
+from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE
 from trainhooks.wording import argument
 
@@ -54,6 +55,11 @@ def own_readers(codec: Codec) -> dict[str, str]:
     """For a manifest: each role that has a format of its own, with the class that reads it."""
     name = f"{type(codec).__module__}.{type(codec).__qualname__}"
     return {role: name for role in _METHODS if has_own_format(codec, role)}
+
+
+def write_lazily(codec: Codec, weights: LazyWeights, file: BinaryIO) -> None:
+    """Write a model's file with one tensor in memory at a time. The user's own format is given them all at once."""
+    codec.save_model_state(weights.whole() if is_overridden(codec, "save_model_state") else weights, file)
 
 
 def codec_to_read_with(processor: Codec | None) -> Codec | None:

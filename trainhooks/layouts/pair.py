@@ -13,6 +13,7 @@ from trainhooks.compat.training import with_local_part
 from trainhooks.formats import plain, trainer_state
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import StoredState
+from trainhooks.layouts import stages
 from trainhooks.layouts.layout import Layout, Written, write_file
 from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
@@ -25,12 +26,13 @@ class PairLayout(Layout):
     def arrange(self, snapshot: Snapshot) -> Snapshot:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return snapshot
-        whole = snapshot.transformed(partial(gathered, ranks=snapshot.ranks))
+        keeps = stages.leads_stage(snapshot)
+        whole = stages.with_all_weights(snapshot.transformed(partial(gathered, ranks=snapshot.ranks, keeps=keeps)))
         if snapshot.ranks.is_leader:
             return whole
         # The other ranks stage only their own state, and what the manifest's draft needs.
         facts = StoredState(whole.trainer.progress, skipped=whole.trainer.skipped, metrics=whole.trainer.metrics)
-        return replace(whole, model={}, trainer=facts)
+        return replace(whole, model={}, trainer=facts, own=replace(whole.own, stage=stages.stage_tree(whole)))
 
     def suffixes(self, ranks: Ranks) -> list[str]:
         return [self.codec.model_suffix, self.codec.trainer_state_suffix]
@@ -55,8 +57,11 @@ class PairLayout(Layout):
         return Written([*model.files, trainer], model.finite)
 
 
-def gathered(tree: Any, ranks: Ranks) -> Any:
-    """The tree with each sharded tensor whole on the leader's CPU, and None in its place elsewhere. A collective."""
+def gathered(tree: Any, ranks: Ranks, *, keeps: bool = False) -> Any:
+    """The tree with each sharded tensor whole on the CPU of the leader and of each rank that ``keeps``. A collective.
+
+    The other ranks get None in its place.
+    """
     done: dict[Hashable, torch.Tensor | None] = {}
 
     def gather(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -66,7 +71,7 @@ def gathered(tree: Any, ranks: Ranks) -> Any:
             # Shards that are offloaded to the CPU go back to the mesh's device, since NCCL gathers nothing else.
             on_mesh = local_part(tensor).to(tensor.device_mesh.device_type)
             whole = with_local_part(tensor, on_mesh).full_tensor()
-            done[key] = whole.cpu() if ranks.is_leader else None
+            done[key] = whole.cpu() if keeps or ranks.is_leader else None
         return done[key]
 
     with torch.no_grad():

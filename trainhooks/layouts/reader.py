@@ -20,13 +20,13 @@ from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import COPY, MODEL, RANK, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import StoredState
 from trainhooks.layouts import codec as codecs
-from trainhooks.layouts import parts
+from trainhooks.layouts import parts, stages
 from trainhooks.layouts.access import Files
 from trainhooks.layouts.codec import Codec
 from trainhooks.layouts.sharded import FOLDERS, METADATA, PLACEHOLDER, REST, TORCH_METADATA, is_sharded
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.identity import is_dtensor
-from trainhooks.tensors.names import set_metadata
+from trainhooks.tensors.names import metadata_of, set_metadata
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,9 @@ class Reader:
         self._files, self._sharded = Files(record, stack, mapped=mapped), is_sharded(record)
         self._read = functools.partial(_read, self._files, codec, trusted=trusted, mapped=mapped)
         self._trainer_suffix = trainer_state_suffix(record)
+        # For a rank that holds a part of the model: the keys that it takes, each with its own name for it.
+        self._names: dict[str, str] | None = None
+        self._weights: Mapping[str, Any] | None = None
         self.parts = parts.PartsReader(self._files, self._read) if parts.is_in_parts(record) else None
 
     def open_everywhere(self, ranks: Ranks, *, all_state: bool) -> None:
@@ -70,22 +73,50 @@ class Reader:
 
         self._files.check_everywhere(wanted_by, ranks, send=not is_spread)
 
+    def enter_stage(self, ranks: Ranks) -> None:
+        """From now on, give the weights and the trainer state of this rank's stage, if the checkpoint has stages."""
+        stored = ranks.together(self.trainer_state)
+        if not (among := stages.to_resume(stored, ranks.world_size, self.record.path)):
+            return
+        self._model_facts, firsts = stored, {rank: stage["ranks"][0] for stage in among for rank in stage["ranks"]}
+        self._names = {key: name for name, key in stages.stage_of(among, ranks.rank)["keys"].items()}
+        first = self.with_ranks(stored, ranks, lambda rank: [firsts[rank]]).ranks[firsts[ranks.rank]]
+        if first is not None and (tree := first.stage) is not None:
+            meta = {**tree["meta"], "metrics": stored.metrics, "config": stored.config}
+            self.trainer_tree = {**tree, "ranks": self.trainer_tree["ranks"], "meta": meta}
+
+    def take_own_weights(self, ranks: Ranks, of_others: Collection[str]) -> None:
+        """From now on, leave out the weights that are for other ranks: by stage if their names clash, else by name."""
+        if self.parts is not None:
+            return
+        self._weights = None if self._sharded else ranks.together(self.weights)
+        keys = ranks.together(lambda: self.shards(MODEL).keys) if self._weights is None else list(self._weights)
+        if of_others:
+            self._names = {key: key for key in keys if key not in of_others}
+        if stages.has_renamed(keys) and ranks.world_size == self.record.manifest.world_size:
+            self.open_everywhere(ranks, all_state=True)
+            self.enter_stage(ranks)
+
     def weights(self, receivers: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         """The model's state dict. A sharded checkpoint gives each sharded tensor in ``receivers`` only its shard."""
         if self.parts is not None:
             return pieces.fetch_all(self.lazy_weights())
         if not self._sharded:
-            weights: Mapping[str, Any] = plain.decode(self._read(self.record.files(MODEL)[0].suffix, MODEL))
-            return weights
-        if receivers is None:
-            lazy = self.lazy_weights()
-            tied = {id(value): value for value in lazy.outline.values()}
-            read = {key: lazy.fetch(value) for key, value in tied.items()}
-            return set_metadata(
-                OrderedDict((name, read[id(value)]) for name, value in lazy.outline.items()), self._versions
+            stored: Mapping[str, Any] = self._weights or plain.decode(
+                self._read(self.record.files(MODEL)[0].suffix, MODEL)
             )
+            if self._names is None:
+                return stored
+            return set_metadata(
+                OrderedDict((name, stored[key]) for key, name in self._names.items()), metadata_of(stored)
+            )
+        if receivers is None:
+            return self.lazy_weights().whole()
         shards = self.shards(MODEL)
-        values = OrderedDict((key, plain.decode(shards.value(key, receivers.get(key)))) for key in shards.keys)
+        names = {key: key for key in shards.keys} if self._names is None else self._names
+        values = OrderedDict(
+            (name, plain.decode(shards.value(key, receivers.get(name)))) for key, name in names.items()
+        )
         shards.fill()
         return set_metadata(values, self._versions)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -21,13 +21,15 @@ from trainhooks.errors import UsageError
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import plain, torch_writer, trainer_state
 from trainhooks.formats.manifest import COPY, MODEL, TRAINER_STATE, StoredFile
+from trainhooks.formats.trainer_state import Stage
+from trainhooks.layouts import stages
 from trainhooks.layouts.codec import has_own_format, is_overridden
 from trainhooks.layouts.layout import Layout, Written, write_file
 from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.health import is_finite
-from trainhooks.tensors.identity import identity, is_dtensor
+from trainhooks.tensors.identity import identity, is_dtensor, mesh_ranks
 from trainhooks.tensors.names import metadata_of
 from trainhooks.tensors.subclasses import is_wrapper
 
@@ -63,6 +65,11 @@ class ShardedLayout(Layout):
                     "plain tensor. Use CheckpointProcessor."
                 )
 
+    def arrange(self, snapshot: Snapshot) -> Snapshot:
+        if (tree := stages.stage_tree(snapshot)) is None:
+            return snapshot
+        return replace(snapshot, own=replace(snapshot.own, stage=_split(tree, snapshot.trainer.stages)[0]))
+
     def suffixes(self, ranks: Ranks) -> list[str]:
         names = [METADATA, TORCH_METADATA, *map(_part_name, range(ranks.world_size))]
         return [REST, *(f"{folder}/{name}" for folder in FOLDERS.values() for name in names)]
@@ -70,8 +77,12 @@ class ShardedLayout(Layout):
     def write_shared(self, snapshot: Snapshot, prefix: str) -> Written:
         codec, weights = self.codec, snapshot.model
         snapshot.ranks.together(lambda: self.check(weights))
-        stored = replace(snapshot.trainer, module_versions=metadata_of(weights), ties=_ties(weights))
-        rest, sharded = _split(trainer_state.encode(stored))
+        versions, ties = metadata_of(weights), _ties(weights)
+        if snapshot.trainer.stages:
+            parts = snapshot.ranks.gather((dict(versions or {}), ties) if stages.leads_stage(snapshot) else ({}, {}))
+            versions, ties = (stages.merged(part[index] for part in parts) for index in range(2))
+        stored = replace(snapshot.trainer, module_versions=versions, ties=ties)
+        rest, sharded = _split(trainer_state.encode(stored), stored.stages)
         model, trainer = _Folder(snapshot, prefix, MODEL, weights), _Folder(snapshot, prefix, TRAINER_STATE, sharded)
 
         def write_model() -> StoredFile:
@@ -97,15 +108,19 @@ def _ties(weights: Mapping[str, Any]) -> dict[str, str]:
     return {name: owner for name, owner in owners.items() if owner != name}
 
 
-def _split(trainer: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def _split(trainer: Mapping[str, Any], among: Sequence[Stage]) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     """The tree with placeholders, and the sharded tensors under keys such as ``optimizer.state.0.exp_avg``."""
     paths = (path for path, value in plain.leaves(trainer) if is_dtensor(value))
     sharded: dict[str, torch.Tensor] = {}
+    numbers = {rank: number for number, stage in enumerate(among) for rank in stage["ranks"]}
 
     def take_out(tensor: torch.Tensor) -> Any:
         if not is_dtensor(tensor):
             return tensor
         key = ".".join(map(str, next(paths)))
+        # A mesh may span several stages, whose ranks must all give the tensor one key.
+        if numbers and (number := min(numbers[rank] for rank in mesh_ranks(tensor))):
+            key = f"stages.{number}.{key}"
         # Names that hold dots can make two paths read the same.
         while key in sharded:
             key += "'"
@@ -129,15 +144,17 @@ class _Folder:
         self._snapshot, self._prefix, self._role, self._values = snapshot, prefix, role, values
         self._places: dict[Any, Any] = {}
         ranks = snapshot.ranks
-        # Plain tensors come from the leader alone: another rank's buffers may differ, and are stored with that rank.
-        own = {name: value for name, value in values.items() if ranks.is_leader or is_dtensor(value)}
+        # A plain tensor comes from one rank: another's buffers may differ, and are stored with that rank.
+        written = stages.written_keys(snapshot) if role == MODEL else ()
+        own = {name: value for name, value in values.items() if name in written or is_dtensor(value)}
         self._planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._planner.set_up_planner(own, is_coordinator=ranks.is_leader)
         local_plans = ranks.gather(ranks.together(self._planner.create_local_plan))
 
         def plan_all() -> list[SavePlan]:
             plans, metadata = self._planner.create_global_plan(local_plans)
-            order = {name: metadata.state_dict_metadata[name] for name in values}
+            items = metadata.state_dict_metadata
+            order = {name: items[name] for name in (stages.all_keys(snapshot) if role == MODEL else [*values, *items])}
             self._metadata = with_version(replace(metadata, state_dict_metadata=order), "1.0.0")
             return plans
 

@@ -18,7 +18,8 @@ from trainhooks.folder import commit
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Checkpoint, is_checkpoint_name
 from trainhooks.folder.locate import locate_one
 from trainhooks.folder.outputs import linkable_weights, weights_name
-from trainhooks.formats import detect, torch_writer
+from trainhooks.formats import detect, torch_streaming, torch_writer
+from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import MANIFEST_SUFFIX
 from trainhooks.layouts.layout import Layout
 from trainhooks.layouts.pair import PairLayout
@@ -203,7 +204,10 @@ class CheckpointProcessor:
 
     def save_model_state(self, state_dict: Mapping[str, Any], file: BinaryIO) -> None:
         """Write the model's file to a stream that cannot seek. This may run on any thread."""
-        torch_writer.write(file, state_dict)
+        if isinstance(state_dict, LazyWeights):
+            torch_streaming.write(file, state_dict.with_blanks(), state_dict.__getitem__, state_dict.unread())
+        else:
+            torch_writer.write(file, state_dict)
 
     def load_model_state(self, file: BinaryIO) -> Mapping[str, Any]:
         """Read the model's file, which has been verified."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,11 +32,12 @@ from trainhooks.state.collector import collector_paused
 from trainhooks.state.fitting import owned_copy
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts import engine_loading
+from trainhooks.state.parts.stages import names_of_others
 from trainhooks.state.restore import LoadReport, Restore, needs_every_rank
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.tensors.cloning import cloning_on_every_core
 from trainhooks.tensors.identity import is_dtensor
-from trainhooks.tensors.names import unwrapped_state_dict
+from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_state_dict
 from trainhooks.weights.reading import load_weights
 
 
@@ -76,6 +78,10 @@ class Load:
         with collector_paused(), contextlib.ExitStack() as stack, restore.undo:
             reader = Reader(record, stack, self.codec)
             reader.open_everywhere(ranks, all_state=self.all_state)
+            if self.all_state:
+                reader.enter_stage(ranks)
+            elif ranks.world_size > 1:
+                reader.take_own_weights(ranks, names_of_others(live.model, ranks))
             weights = ranks.together(lambda: _weights(reader, live))
             if not self.all_state:
                 return restore.weights(weights, ranks.together(reader.skipped))
@@ -101,16 +107,24 @@ class Load:
         if copied is not None:
             weights = ranks.together(lambda: pair.weights(copied))
             if not self.all_state:
-                return restore.weights(weights, copied.skipped)
+                return restore.weights(self._own(weights), copied.skipped)
             with restore.undo:
                 stored = ranks.together(lambda: restore.fitted(_with_all_ranks(pair, copied), owned_copy))
                 return self._noting_progress(stored, lambda: restore.everything(weights, stored))
         if not self.all_state:
-            return restore.weights(ranks.together(lambda: load_weights(path, processor=self.codec)), {})
+            return restore.weights(self._own(ranks.together(lambda: load_weights(path, processor=self.codec))), {})
         found = ranks.together(lambda: read_training_state(path))
         stored = ranks.together(lambda: restore.fitted(foreign.as_stored(found, live), owned_copy))
         return self._noting_progress(
             stored, lambda: restore.everything(found.model, stored, foreign=True, lacking=foreign.lacking(found))
+        )
+
+    def _own(self, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A stage takes its part of a whole model."""
+        if not (others := names_of_others(live_state(self.state).model, self.ranks)):
+            return weights
+        return set_metadata(
+            OrderedDict(item for item in weights.items() if item[0] not in others), metadata_of(weights)
         )
 
     def _pair_at(self, path: str) -> CopiedPair:
@@ -132,6 +146,11 @@ def _weights(reader: Reader, live: LiveState) -> Mapping[str, Any]:
 
 
 def _with_all_ranks(pair: CopiedPair, stored: StoredState) -> StoredState:
+    if stored.stages:
+        raise MismatchError(
+            f"The ranks that saved {pair.prefix} held different state, which only its manifest leads to. Copy all its "
+            "files and folders, the .json too, or take the weights alone with load_all_state=False."
+        )
     stored = pair.with_ranks(stored)
     if None in stored.ranks:
         raise DamageError(

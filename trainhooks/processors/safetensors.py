@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 from trainhooks.formats import safetensors_file
+from trainhooks.formats.lazy import LazyWeights
 from trainhooks.layouts.pair import PairLayout
 from trainhooks.processors.processor import CheckpointProcessor, layout_of
 from trainhooks.tensors.identity import local_part
@@ -19,7 +20,10 @@ class SafetensorsProcessor(CheckpointProcessor):
 
     def save_model_state(self, state_dict: Mapping[str, Any], file: BinaryIO) -> None:
         """Write the model's file as safetensors."""
-        safetensors_file.write(file, state_dict)
+        if isinstance(state_dict, LazyWeights):
+            safetensors_file.write(file, state_dict.with_blanks(), state_dict.__getitem__)
+        else:
+            safetensors_file.write(file, state_dict)
 
 
 class _SafetensorsLayout(PairLayout):

@@ -5,16 +5,20 @@ from __future__ import annotations
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from trainhooks.errors import MismatchError, UsageError
 from trainhooks.formats import plain
+from trainhooks.formats.lazy import Deferred
 from trainhooks.formats.manifest import TRAINER_STATE
 from trainhooks.layouts.reader import Reader
 from trainhooks.layouts.sharded import is_sharded
+from trainhooks.layouts.stages import is_split
 from trainhooks.state.live import LiveState, label, scope_of
+from trainhooks.state.parts.stages import names_of_others
 from trainhooks.tensors.identity import identity
 from trainhooks.tensors.names import (
     metadata_of,
@@ -29,6 +33,9 @@ from trainhooks.weights.transforms import is_extra_state
 log = logging.getLogger(__name__)
 
 Tensors = Mapping[str, torch.Tensor]
+Fetch = Callable[[torch.Tensor], torch.Tensor]
+
+ONE_MODEL_NEEDED = "output_from needs ranks that hold one model, and these hold different ones. Leave it out."
 
 # torch's AveragedModel counts its updates here. Before the first, it holds the weights that it was built with.
 _UPDATES = "n_averaged"
@@ -41,6 +48,8 @@ class ComponentWeights:
     """
 
     def __init__(self, live: LiveState, output_from: str) -> None:
+        if live.run.ranks is not None and names_of_others(live.model, live.run.ranks):
+            raise UsageError(ONE_MODEL_NEEDED)
         self.name = output_from
         components = {**live.per_rank_components, **live.components}
         self._key = _component_named(components, output_from)
@@ -57,13 +66,18 @@ class ComponentWeights:
         tensors = _by_name(plain.encode(components[self._key].state_dict(), self._label, scope_of(live)))
         self._prefix = self._find(tensors, held)
 
-    def in_place_of(self, weights: Mapping[str, Any], reader: Reader) -> Mapping[str, Any]:
-        """``weights``, which are a checkpoint's, with each tensor that its component has too taken from there."""
-        tensors, fetch = self._stored(reader)
+    def in_place_of(
+        self, weights: Mapping[str, Any], reader: Reader, deferred: Deferred | None = None
+    ) -> Mapping[str, Any]:
+        """``weights``, which are a checkpoint's, with each tensor that its component has too taken from there.
+
+        With ``deferred``, the sharded ones are left for it to fetch.
+        """
+        tensors, fetch, defer = self._stored(reader, deferred)
         if not tensors:
             self._warn(f"{reader.record.name} was saved without {self._label}, so its output has the model's weights.")
             return weights
-        found = self._named({name: fetch(value) for name, value in _below(tensors, self._prefix).items()})
+        found = self._named({name: defer(value) for name, value in _below(tensors, self._prefix).items()})
         if problems := self._problems(found):
             raise MismatchError(f"{self._label} in {reader.record.path} does not fit the model: {'; '.join(problems)}.")
         if _UPDATES in tensors and not fetch(tensors[_UPDATES]):
@@ -72,7 +86,7 @@ class ComponentWeights:
         result = OrderedDict((name, by_owner.get(self._owners.get(name, name), weights[name])) for name in weights)
         return set_metadata(result, metadata_of(weights))
 
-    def _stored(self, reader: Reader) -> tuple[Tensors, Callable[[torch.Tensor], torch.Tensor]]:
+    def _stored(self, reader: Reader, deferred: Deferred | None) -> tuple[Tensors, Fetch, Fetch]:
         shards = reader.shards(TRAINER_STATE) if is_sharded(reader.record) else None
 
         def fetch(tensor: torch.Tensor) -> torch.Tensor:
@@ -81,10 +95,17 @@ class ComponentWeights:
             whole: torch.Tensor = shards.value(key)
             return whole
 
-        stored = reader.trainer_state(shards)
+        def defer(tensor: torch.Tensor) -> torch.Tensor:
+            if deferred is None or shards is None or (key := shards.key_of(tensor)) is None:
+                return fetch(tensor)
+            return deferred.add(outline[key], partial(fetch, tensor))
+
+        stored, outline = reader.trainer_state(shards), shards.outline()[0] if shards else {}
+        if is_split(stored.stages):
+            raise UsageError(ONE_MODEL_NEEDED)
         # The leader's own state is always in this file.
         own = next((rank.components for rank in stored.ranks if rank is not None), {})
-        return _by_name({**own, **stored.components}.get(self._key)), fetch
+        return _by_name({**own, **stored.components}.get(self._key)), fetch, defer
 
     def _find(self, tensors: Tensors, held: Tensors) -> str:
         """The prefix under which the component has the model's weights."""

@@ -14,8 +14,9 @@ from trainhooks.folder import outputs
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
 from trainhooks.folder.commit import DAMAGED_FOLDER, SET_ASIDE_FOLDER
 from trainhooks.formats import plain
+from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import MODEL, Retention
-from trainhooks.layouts.codec import is_overridden, own_readers
+from trainhooks.layouts.codec import is_overridden, own_readers, write_lazily
 from trainhooks.layouts.reader import Reader
 from trainhooks.processors.output_files import files_in, scratch_folder, warn_of_other_settings
 from trainhooks.processors.processor import CheckpointProcessor
@@ -23,7 +24,7 @@ from trainhooks.ranks import Ranks
 from trainhooks.saving.component_weights import ComponentWeights
 from trainhooks.saving.derived import checked_kernels, publish_derived
 from trainhooks.saving.tidying import LinkDamageError, tried_again_later
-from trainhooks.saving.whole_weights import whole_weights
+from trainhooks.saving.whole_weights import write_whole
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.tensors.names import unwrap
 from trainhooks.weights.kernels import Kernel
@@ -152,9 +153,12 @@ class Publisher:
         if ranks.on_leader(lambda: outputs.has_weights(folder, record, self._weights_name, self._from)):
             return
         ranks.on_leader(partial(self._keep_orphan, folder))
-        weights = whole_weights(self._processor, record, live_state(self._state), ranks, self._component)
-        place = partial(storage.write, produce=partial(self._processor.save_model_state, weights))
-        ranks.on_leader(partial(self._publish, folder, record, place))
+
+        def publish(weights: LazyWeights) -> None:
+            produce = partial(write_lazily, self._processor, weights)
+            self._publish(folder, record, partial(storage.write, produce=produce))
+
+        write_whole(self._processor, record, live_state(self._state), ranks, self._component, publish)
 
     def _replace_damaged(self, records: Sequence[Record]) -> None:
         for name in outputs.output_names(self._rules):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,35 +15,68 @@ from trainhooks.errors import MismatchError
 from trainhooks.folder import outputs
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import plain
+from trainhooks.formats.lazy import Deferred, LazyWeights
 from trainhooks.layouts.codec import Codec
 from trainhooks.layouts.loose import read_output
 from trainhooks.layouts.pair import gathered
 from trainhooks.layouts.reader import Reader
+from trainhooks.layouts.sharded import is_sharded
 from trainhooks.ranks import Ranks
 from trainhooks.saving.component_weights import ComponentWeights
 from trainhooks.state.frozen_base import base_values
 from trainhooks.state.live import LiveState
 from trainhooks.tensors.fingerprints import fingerprint
-from trainhooks.tensors.identity import identity
+from trainhooks.tensors.identity import identity, is_dtensor
 from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_state_dict
 from trainhooks.weights.loading import plan_load
 
 
-def whole_weights(
-    codec: Codec, record: Record, live: LiveState, ranks: Ranks, component: ComponentWeights | None
-) -> Mapping[str, Any]:
-    """The checkpoint's weights with the frozen base put back: on the leader, and empty elsewhere. A collective."""
+def write_whole(
+    codec: Codec,
+    record: Record,
+    live: LiveState,
+    ranks: Ranks,
+    component: ComponentWeights | None,
+    write: Callable[[LazyWeights], object],
+) -> None:
+    """Have the leader ``write`` the checkpoint's weights, with the frozen base put back. A collective.
+
+    Each tensor is put together when its turn comes, from the files or from the ranks' shards.
+    """
     with contextlib.ExitStack() as stack:
-        reader = Reader(record, stack, codec)
+        reader, deferred = Reader(record, stack, codec), Deferred()
         skipped = ranks.on_leader(lambda: dict(reader.skipped()))
-        base = gathered(ranks.together(lambda: base_values(live.model, skipped, live.base, record.path)), ranks)
-        stored = ranks.together(lambda: reader.weights() if ranks.is_leader else {})
+        base = ranks.together(lambda: base_values(live.model, skipped, live.base, record.path))
         held = unwrapped_state_dict(live.model)
-        whole = _in_order(stored, base, held) if ranks.is_leader else {}
-        if component is not None:
-            whole = ranks.together(lambda: component.in_place_of(whole, reader) if ranks.is_leader else {})
-    encoded: Mapping[str, Any] = plain.encode(whole, "model")
-    return encoded
+
+        def gather(name: str) -> Any:
+            return gathered(base[ranks.broadcast(name)], ranks)
+
+        def lead() -> None:
+            sharded = {
+                name: deferred.add(item, partial(gather, name)) for name, item in base.items() if is_dtensor(item)
+            }
+            whole = _in_order(_stored(reader, deferred), {**base, **sharded}, held)
+            whole = whole if component is None else component.in_place_of(whole, reader, deferred)
+            in_memory = {name: value for name, value in whole.items() if not getattr(value, "is_meta", False)}
+            outline = {**whole, **plain.encode(in_memory, "model")}
+            write(set_metadata(LazyWeights(outline, deferred.fetch), metadata_of(whole)))
+            ranks.broadcast("")
+
+        def follow() -> None:
+            while name := ranks.broadcast(""):
+                gathered(base[name], ranks)
+
+        ranks.together(lead if ranks.is_leader else follow)
+
+
+def _stored(reader: Reader, deferred: Deferred) -> Mapping[str, Any]:
+    if not is_sharded(reader.record) and reader.parts is None:
+        return reader.weights()
+    lazy = reader.lazy_weights()
+    tied = {id(lazy.outline[name]): deferred.add(lazy.outline[name], partial(lazy.get, name)) for name in lazy.unread()}
+    outline = OrderedDict((name, tied.get(id(value), value)) for name, value in lazy.outline.items())
+    return set_metadata(outline, metadata_of(lazy))
 
 
 def _in_order(stored: Mapping[str, Any], base: Mapping[str, Any], held: Mapping[str, Any]) -> Mapping[str, Any]:

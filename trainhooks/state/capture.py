@@ -21,7 +21,7 @@ from trainhooks.ranks import Ranks
 from trainhooks.state.checks import views
 from trainhooks.state.frozen_base import CheckLater
 from trainhooks.state.live import LiveState, label, scope_of
-from trainhooks.state.parts import buckets, engine, gradients, model, objects, optimizers, platform, replicas
+from trainhooks.state.parts import buckets, engine, gradients, model, objects, optimizers, platform, replicas, stages
 from trainhooks.state.parts.gradients import Gradients
 from trainhooks.state.training import numeric_metrics
 from trainhooks.tensors.identity import is_dtensor
@@ -43,7 +43,8 @@ def check_savable(
         return weights, shared
 
     weights, shared = ranks.together(check)
-    replicas.check_same_layout(weights, shared, ranks)
+    stages.check_meshes(weights, shared, ranks)
+    stages.check_engine(live, weights, ranks)
     return weights, shared
 
 
@@ -71,19 +72,25 @@ def capture(
 
     weights, shared, own = ranks.together(collect)
     if ranks.world_size > 1:
-        replicas.check_same_layout(weights, shared, ranks)
-        replicas.check_same_parameters(live.model, ranks)
+        stages.check_meshes(weights, shared, ranks)
         weights, fields = plain.map_tensors((weights, vars(shared)), _summed)
         shared = StoredState(**fields)
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # Other threads read these tensors, on other streams.
-    skipped = live.base.unchanged(weights, ranks, later) if live.base else {}
+    skipped = _skipped(live, weights, ranks, later)
     for name in skipped:
         del weights[name]
     buffers = frozenset(unwrapped_buffers(live.model))
-    own = replace(own, buffers=replicas.differing_buffers(weights, buffers, ranks))
-    snapshot = Snapshot(weights, replace(shared, skipped=skipped), own, buffers, ranks)
+    snapshot = stages.in_stages(live, Snapshot(weights, replace(shared, skipped=skipped), own, buffers, ranks))
     return snapshot if live.engine is None else ranks.together(partial(engine.in_parts, snapshot, live.engine))
+
+
+def _skipped(live: LiveState, weights: Mapping[str, Any], ranks: Ranks, later: CheckLater | None) -> dict[str, str]:
+    """A checkpoint has one base. Ranks whose frozen tensors differ store them."""
+    if ranks.world_size > 1 and not replicas.is_same(repr(live.base and live.base.fingerprints), ranks):
+        stages.tell_once(live, ranks, "The ranks' frozen tensors differ, so checkpoints do not leave them out.")
+        return {}
+    return live.base.unchanged(weights, ranks, later) if live.base else {}
 
 
 def _shared(

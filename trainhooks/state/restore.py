@@ -80,7 +80,7 @@ class Restore:
         live, ranks = self.live, self.ranks
         self._caveats += [f"the checkpoint lacks {name}" for name in lacking]
         own = ranks.together(lambda: _own_state(stored, live, ranks))
-        weights = set_metadata(OrderedDict({**weights, **own.buffers}), metadata_of(weights))
+        weights = set_metadata(OrderedDict({**weights, **plain.decode(own.buffers)}), metadata_of(weights))
         restore_found = ranks.together(lambda: live.run.audit.read(stored, own, self.path) if live.run.audit else list)
         steering = ranks.together(lambda: Steering(live, live.settings, stored) if live.settings else None)
         with self.undo:
@@ -202,7 +202,9 @@ def _own_state(stored: StoredState, live: LiveState, ranks: Ranks) -> RankState:
     if needs_every_rank(stored, live, ranks):
         own = replace(own, gradients=gradients.averaged(stored.ranks))
     # The buffers are copied into the model's own.
-    return RankState(**{**plain.map_tensors(vars(replace(own, buffers={})), quick_clone), "buffers": own.buffers})
+    return RankState(
+        **{**plain.map_tensors(vars(replace(own, buffers={}, stage=None)), quick_clone), "buffers": own.buffers}
+    )
 
 
 def _from_all_ranks(own: list[str], ranks: Ranks) -> list[str]:

@@ -1,7 +1,8 @@
 """Tell which tensors are one and the same, and fit whole tensors to sharded ones."""
 
 import sys
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -12,6 +13,8 @@ from trainhooks.compat.versions import sliced_like
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+_MESHES: weakref.WeakKeyDictionary[Any, Sequence[int]] = weakref.WeakKeyDictionary()
 
 
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:
@@ -29,6 +32,14 @@ def is_dense(value: torch.Tensor) -> bool:
 def local_part(value: Any) -> Any:
     """This rank's shard of a DTensor; any other value as it is."""
     return local_shard(value) if is_dtensor(value) else value
+
+
+def mesh_ranks(sharded: "DTensor") -> Sequence[int]:
+    """The ranks that hold this tensor between them. Neighbours come as a range, however many they are."""
+    if (found := _MESHES.get(mesh := sharded.device_mesh)) is None:
+        ranks = sorted(mesh.mesh.flatten().tolist())
+        found = _MESHES[mesh] = span if len(span := range(ranks[0], ranks[-1] + 1)) == len(ranks) else tuple(ranks)
+    return found
 
 
 def identity(value: object) -> Hashable:

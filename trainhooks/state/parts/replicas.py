@@ -1,25 +1,20 @@
-"""What may differ between the ranks' copies of a model, and the checks that nothing else does."""
+"""What may differ between the ranks' copies of one model."""
 
 from __future__ import annotations
 
-import logging
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from trainhooks.errors import UsageError
-from trainhooks.formats import plain
 from trainhooks.formats.trainer_state import StoredState
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.fingerprints import local_fingerprint
-from trainhooks.tensors.health import model_sample
 from trainhooks.tensors.identity import is_dtensor
 from trainhooks.tensors.names import unwrapped_parameters, walk
-
-log = logging.getLogger(__name__)
 
 
 def capture_sync_flags(model: Module) -> list[bool]:
@@ -50,36 +45,26 @@ def caveats(stored: StoredState, ranks: Ranks) -> list[str]:
     return []
 
 
-def check_same_layout(weights: Mapping[str, Any], shared: StoredState, ranks: Ranks) -> None:
-    """Otherwise a save would drop what the leader lacks, or hang in gathering it."""
-    if ranks.world_size == 1:
-        return
-    leaves = plain.leaves({"model": dict(weights), **vars(shared)})
-    layout = [*weights, *(f"{plain.describe(path)} (sharded)" for path, value in leaves if is_dtensor(value))]
-    if _is_same("\n".join(layout), ranks):
-        return
-    layouts = [set(names) for names in ranks.gather_all(layout)]
-    odd = sorted(set.union(*layouts) - set.intersection(*layouts))
-    raise UsageError(
-        f"The ranks hold different state: {f'only some have {odd[0]}' if odd else 'its order differs'}. The model "
-        "and components must be built alike on all; pass a part that is one rank's own in per_rank_components."
-    )
-
-
-def check_same_parameters(model: Module, ranks: Ranks) -> None:
-    if not _is_same(model_sample(unwrapped_parameters(model)), ranks) and ranks.is_leader:
-        log.warning(
-            "The ranks' parameters differ, and only those of rank %d are saved. Wrap the model in DDP, and change "
-            "it alike on all ranks, also in model_weight_initializer.",
-            ranks.rank,
-        )
+def replicated_names(model: Module) -> set[str]:
+    """The parameters that a DDP wrapper keeps alike on all the ranks of the job."""
+    names: set[str] = set()
+    for prefix, module in walk(model):
+        if isinstance(module, DistributedDataParallel) and module.process_group.size() == dist.get_world_size():
+            ignored = {
+                id(value) for name, value in module.module.named_parameters() if name in module.parameters_to_ignore
+            }
+            names.update(
+                prefix + name for name, value in unwrapped_parameters(module).items() if id(value) not in ignored
+            )
+    return names
 
 
 def _ddp_wrappers(model: Module) -> list[DistributedDataParallel]:
     return [module for _, module in walk(model) if isinstance(module, DistributedDataParallel)]
 
 
-def _is_same(text: str, ranks: Ranks) -> bool:
+def is_same(text: str, ranks: Ranks) -> bool:
+    """Whether every rank has this text. One small collective."""
     checksum = zlib.crc32(text.encode())
     highest, lowest = ranks.maximum([checksum, -checksum])
     return highest == -lowest

@@ -1,0 +1,99 @@
+"""Ranks that hold different state are never taken for replicas."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import trainhooks as th
+from tests.ranks.jobs import Replicated, Tied, bare, from_all
+from tests.training import StopAt, assert_same
+
+pytestmark = pytest.mark.ranks(2)
+both_processors = pytest.mark.parametrize("processor", [th.CheckpointProcessor, th.ShardedProcessor])
+
+
+class Named(nn.Sequential):
+    """Each rank's layers have names of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.add_module(f"layers{dist.get_rank()}", Tied())
+
+
+class Drifting(Replicated):
+    """As in local SGD: replicas under DDP that go their own ways."""
+
+    def step(self, x, y):
+        with self.model.no_sync():
+            super().step(x, y)
+
+
+class OwnMoments(Replicated):
+    """The parameters stay alike, and one rank alone keeps some of the optimizer's state."""
+
+    def step(self, x, y):
+        super().step(x, y)
+        state = self.optimizer.state[self.model.module.head.bias]
+        if dist.get_rank() == 1:
+            state["sum"] = state.get("sum", 0) + y.sum()
+
+
+KINDS = {
+    "same_names": lambda directory: Replicated(directory, wrap=bare),
+    "own_names": lambda directory: Replicated(directory, wrap=bare, model=Named),
+    "drifting": Drifting,
+    "own_moments": OwnMoments,
+}
+
+
+@both_processors
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_rank_resumes_with_its_own(folder, kind, processor):
+    expected = KINDS[kind](folder / "straight").train(1, []).everything
+    KINDS[kind](folder / "run").train(1, [StopAt(2)], processor=processor())
+    assert_same(KINDS[kind](folder / "run").train(1, processor=processor()).everything, expected)
+
+
+@both_processors
+@pytest.mark.parametrize("kind", ["same_names", "own_names"])
+def test_outputs_have_every_ranks_weights_and_each_gets_its_best_back(folder, rank, kind, processor, caplog):
+    hooks = [th.CheckpointHook(), th.BestCheckpointHook("score", restore_best=True)]
+    best = KINDS[kind](folder / "one").train(1, []).weights
+    caplog.clear()
+    job = KINDS[kind](folder / "run").train(2, hooks, [2, 1], processor=processor())
+    assert_same(job.weights, best)
+    assert caplog.text.count("they make no one model") == (kind == "same_names" and rank == 0)
+    first, second = from_all(best)
+    if kind == "same_names":
+        second = {f"rank_1.{name}": value for name, value in second.items() if not torch.equal(value, first[name])}
+    assert_same(dict(th.load_weights(folder / "run" / "output_best")), first | second)
+
+
+def test_a_difference_in_one_value_of_one_rank_is_kept(folder, rank):
+    model = nn.Embedding(5000, 8, _weight=torch.zeros(5000, 8))
+    model.weight.detach()[1234, 3] = rank
+    th.CheckpointProcessor().save_checkpoints(th.TrainingState(model), folder / "one")
+    th.CheckpointProcessor().load_checkpoints(folder / "one", th.TrainingState(again := nn.Embedding(5000, 8)))
+    assert_same(again.weight, model.weight)
+
+
+def test_parameters_that_ddp_ignores_are_no_replicas(folder, rank):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model._ddp_params_and_buffers_to_ignore = ["1.bias"]
+    model[1].bias.detach().fill_(rank)
+    th.CheckpointProcessor().save_checkpoints(th.TrainingState(DistributedDataParallel(model)), folder / "one")
+    assert list(th.load_weights(folder / "one")) == ["0.weight", "0.bias", "1.weight", "1.bias", "rank_1.1.bias"]
+
+
+def test_frozen_tensors_that_differ_are_stored(folder, rank, caplog):
+    def train(name, *hooks):
+        job = Replicated(folder / name, wrap=bare, frozen=True, seed=rank)
+        return job.train(1, hooks, processor=th.CheckpointProcessor(skip_frozen=True))
+
+    expected = train("straight").everything
+    train("run", StopAt(1))
+    assert_same(train("run", th.CheckpointHook()).everything, expected)
+    assert ("do not leave them out" in caplog.text) == (rank == 0)
+    assert "rank_1.backbone.0.weight" in th.load_weights(folder / "run" / "output")
