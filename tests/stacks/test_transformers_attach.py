@@ -86,7 +86,6 @@ def test_hooks_a_folder_and_components_of_the_users_own(tmp_path):
         ({"ignore_data_skip": True}, "ignore_data_skip"),
         ({"enable_jit_checkpoint": True}, "enable_jit_checkpoint"),
         ({"optim": "galore_adamw_layerwise"}, "galore_adamw_layerwise"),
-        ({"is_deepspeed_enabled": True}, "DeepSpeed"),
         ({"is_fsdp_enabled": True}, "FSDP"),
         ({"is_distributed_loading_by_transformers": True}, "sharded"),
     ],

@@ -14,9 +14,6 @@ __all__ = ["AcceleratorState"]
 
 log = logging.getLogger(__name__)
 
-# Their optimizers keep a different state on each rank, and show no sign of it.
-_PARTITIONED = (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM)
-
 
 class AcceleratorState:
     """A component with the place within gradient accumulation and the loss scale.
@@ -27,10 +24,11 @@ class AcceleratorState:
     def __init__(self, accelerator: Accelerator) -> None:
         if not isinstance(accelerator, Accelerator):
             raise UsageError(f"AcceleratorState takes an accelerate.Accelerator, not a {type(accelerator).__name__}.")
-        if accelerator.distributed_type in _PARTITIONED:
+        # Its optimizer keeps a different state on each rank, and shows no sign of it.
+        if accelerator.distributed_type == DistributedType.MEGATRON_LM:
             raise UsageError(
                 f"The optimizer state of Accelerate's {accelerator.distributed_type.value} back end cannot be saved. "
-                "Use DDP, or FSDP2 with ShardedProcessor."
+                "Use DDP, FSDP2 with ShardedProcessor, or DeepSpeed with DeepSpeedProcessor."
             )
         self._accelerator = accelerator
 

@@ -23,11 +23,24 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 BATCHES = 3
 
 
+class Centre(nn.Module):
+    """Its buffer differs from rank to rank. BatchNorm would fail, since DeepSpeed leaves buffers in full precision."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(5))
+
+    def forward(self, x):
+        self.mean.lerp_(x.detach().float().mean(0), 0.5)
+        return x - self.mean.to(x.dtype)
+
+
 class Net(Tied):
     """It also has a frozen layer, and an attribute that only the audit stores."""
 
     def __init__(self):
         super().__init__()
+        self.backbone[1] = Centre()
         self.frozen, self.calls = nn.Linear(2, 2).requires_grad_(False), 0
 
     def forward(self, x):
@@ -77,12 +90,13 @@ class Job:
         self.engine = self.deepspeed.initialize(
             model=module, optimizer=built, lr_scheduler=scheduler, config=config_for(stage, **config)
         )[0]
+        self.saves = th.CheckpointHook(keep_last=2)
         samples = Augmented(4 * BATCHES * dist.get_world_size())
         self.loader = th.ResumableLoader(samples, batch_size=4, shuffle=True, seed=0)
         seed_everything(seed + 1 + dist.get_rank())
 
     def open(self, hooks=(), **arguments):
-        hooks = [th.CheckpointHook(keep_last=2), *hooks]
+        hooks = [self.saves, *hooks]
         arguments = {"processor": DeepSpeedProcessor(), "audit": "error", **arguments}
         return th.Run(self.directory, model=self.engine, hooks=hooks, **arguments)
 
@@ -153,4 +167,4 @@ def assert_exact(folder, caplog, stage, *, background=True, **config):
 def warnings_in(caplog):
     ours = [record for record in caplog.records if record.name.startswith("trainhooks")]
     own = [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
-    return [message for messages in from_all(own) for message in messages]
+    return [message for messages in from_all(own) for message in messages if "Stopped by" not in message]

@@ -1,7 +1,6 @@
 """A job that is stopped after every batch and epoch ends as one that ran without a Run, on real ranks."""
 
 import pytest
-import torch
 
 import trainhooks as th
 from tests.ranks.jobs import from_all

@@ -13,6 +13,7 @@ from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from trainhooks import CheckpointProcessor, Hook, Run, SafetensorsProcessor, UsageError
 from trainhooks.compat.transformers.releases import check_release
+from trainhooks.integrations.deepspeed import DeepSpeedProcessor
 from trainhooks.integrations.peft import PeftProcessor
 from trainhooks.integrations.toolkit import RunFactory
 from trainhooks.integrations.transformers.saves import Saves
@@ -40,8 +41,9 @@ def attach(
     """Give ``trainer.train()`` the saves, retention, automatic resume and preemption of a ``Run``, with its arguments.
 
     ``directory`` defaults to ``args.output_dir``. Without ``hooks``, the trainer's arguments say when to save and what
-    to keep, and a signal saves and exits with 75. The default processor is a ``SafetensorsProcessor``, or a
-    ``PeftProcessor`` for a PEFT model, and puts the trainer's tokenizer in the output folders.
+    to keep, and a signal saves and exits with 75. The default processor is a ``SafetensorsProcessor``, a
+    ``DeepSpeedProcessor`` under DeepSpeed, or else a ``PeftProcessor`` for a PEFT model. It puts the trainer's
+    tokenizer in the output folders.
     """
     if not isinstance(trainer, Trainer):
         raise UsageError(f"attach takes a transformers.Trainer, not a {type(trainer).__name__}.")
@@ -82,6 +84,8 @@ def attach(
 def _default_processor(trainer: Any) -> CheckpointProcessor:
     candidates = (trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None))
     tokenizer = next((item for item in candidates if hasattr(item, "save_pretrained")), None)
+    if trainer.is_deepspeed_enabled:
+        return DeepSpeedProcessor(tokenizer=tokenizer)
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     # A model may keep peft_config after its adapters have been merged and unloaded.
     if getattr(model, "peft_config", None) and any(
@@ -109,7 +113,6 @@ def _refuse_unsupported(trainer: Any) -> None:
     is_split = parallelism is not None and parallelism.total_size > parallelism.dp_replicate_size
     optimizer = str(getattr(args.optim, "value", args.optim))
     refusals = {
-        f"DeepSpeed {_ONLY_DDP}": trainer.is_deepspeed_enabled,
         f"FSDP {_ONLY_DDP}": trainer.is_fsdp_enabled or args.fsdp,
         f"A model that is sharded by parallelism_config, or as it is loaded, {_ONLY_DDP}": (
             is_split or getattr(trainer, "is_distributed_loading_by_transformers", False)

@@ -25,8 +25,13 @@ _WEIGHTS = ("*model.safetensors", "*model.bin", "*.index.json", "*/adapter_model
 def newest_whole(directory: str, args: Any) -> tuple[str, TrainerState] | None:
     """A collective. None means that no save was ever finished there."""
     folders = [path for path in Path(directory).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    if saved := sorted(filter(_is_deepspeeds, folders), key=_step):
+        raise UsageError(
+            f"{saved[-1]} is DeepSpeed's own checkpoint, whose optimizer state attach cannot take over. Finish without "
+            "attach, or use another folder with a LoadCheckpointHook(resume_from=that, load_all_state=False)."
+        )
     problems, found = {}, None
-    for folder in sorted(folders, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
+    for folder in sorted(folders, key=_step, reverse=True):
         if (problem := _problem(folder, args.world_size)) is None:
             found = folder
             break
@@ -41,6 +46,14 @@ def newest_whole(directory: str, args: Any) -> tuple[str, TrainerState] | None:
     for problem in problems.values() if args.process_index == 0 else ():
         log.warning("Passing over one of the Trainer's checkpoints: %s", problem)
     return None if found is None else (str(found), TrainerState.load_from_json(str(found / _STATE)))
+
+
+def _step(folder: Path) -> int:
+    return int(folder.name.partition("-")[2])
+
+
+def _is_deepspeeds(folder: Path) -> bool:
+    return _was_finished(folder) and any(folder.glob("global_step*/*_states.pt"))
 
 
 def _was_finished(folder: Path) -> bool:
