@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import functools
 import logging
+import operator
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -58,6 +59,16 @@ class Checkpoint:
     def __repr__(self) -> str:
         return f"Checkpoint({self.path!r}, {self.progress})"
 
+    @functools.cached_property
+    def _step_key(self) -> str:
+        epoch = self.progress.epoch - 1 if self.is_epoch_end else self.progress.epoch
+        return f"{self.progress.step} {epoch}" if self.reasons else repr(self.created)
+
+
+# The save at an epoch's last step and the one at that epoch's end have the same key. A save by hand, which has no
+# reasons, may have any counters, so only a copy of it shares its key.
+step_key: Callable[[Checkpoint], str] = operator.attrgetter("_step_key")
+
 
 @dataclass(frozen=True)
 class Record:
@@ -86,7 +97,13 @@ class Record:
             is_pinned=manifest.pinned,
         )
 
-    @property
+    @functools.cached_property
+    def maker(self) -> str | None:
+        """The id of the run that saved it under this very name, if its manifest says so."""
+        origin = self.manifest.origin
+        return origin.run if self.name.removesuffix(SPARE_SUFFIX) == origin.name else None
+
+    @functools.cached_property
     def is_inherited(self) -> bool:
         """Whether it is one of the best of the run's parent. It ranks, and counts for nothing else."""
         return self.manifest.origin.inherited is not None

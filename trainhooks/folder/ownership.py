@@ -25,11 +25,12 @@ def folder_mark(directory: str) -> str:
 
 def latest_origin(records: Sequence[Record]) -> Origin:
     """The origin of the last checkpoint that the folder's run made. It is empty where that cannot be told."""
+    here = folder_mark(storage.parent(records[0].path)) if records else None
+    for record in reversed(records):
+        if record.maker is not None and record.manifest.origin.folder == here:
+            return record.manifest.origin
     named = [record.manifest for record in records if _has_its_given_name(record)]
     origins = [manifest.origin for manifest in named if manifest.origin.run is not None]
-    here = folder_mark(storage.parent(records[0].path)) if origins else None
-    if written_here := [origin for origin in origins if origin.folder == here]:
-        return written_here[-1]
     # The folder has been moved, or checkpoints were copied into it. It is theirs only if no other run has a claim.
     format_1 = {manifest.created_ns for manifest in named if manifest.version == 1}
     if len({origin.run for origin in origins}) != 1 or (format_1 and format_1.isdisjoint(origins[-1].adopted)):
@@ -47,7 +48,9 @@ def is_made_by(record: Record, run: Origin) -> bool:
 
 def made_by_the_run(records: Sequence[Record]) -> list[Record]:
     run = latest_origin(records)
-    return [record for record in records if is_made_by(record, run)]
+    # Each save asks this of every checkpoint, and the id settles it for nearly all.
+    own_id = run.run or ""
+    return [record for record in records if record.maker == own_id or is_made_by(record, run)]
 
 
 def adopted(records: Sequence[Record]) -> tuple[int, ...]:

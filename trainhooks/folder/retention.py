@@ -1,13 +1,14 @@
-"""Which checkpoints to keep. Each rule is a function from a run's checkpoints, oldest first, to those that stay."""
+"""Which checkpoints to keep. A checkpoint stays if any rule keeps it. All lists of them have the oldest first."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, filterfalse
+from operator import attrgetter
 
 from trainhooks.errors import UsageError
-from trainhooks.folder.catalogue import Checkpoint, Record
+from trainhooks.folder.catalogue import Checkpoint, Record, step_key
 from trainhooks.folder.ownership import made_by_the_run
 from trainhooks.formats.manifest import Ranking, Retention
 
@@ -18,22 +19,28 @@ BEST = "best"
 PREEMPTION = "preemption"
 UNKNOWN_POLICY = "left to the policy"
 
+_SUPERSEDED = frozenset({BEST, PREEMPTION})
+_FEW = 4
+# Each save goes over all of a run's checkpoints, which may be thousands. With these, no Python code runs for each.
+_checkpoint, _path, _is_inherited = attrgetter("checkpoint"), attrgetter("path"), attrgetter("is_inherited")
+
 
 def last(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
     """The newest ``count``. A step that was saved twice counts once, by its later checkpoint."""
-    return _distinct(reversed(checkpoints), count)[::-1]
+    newest = list(checkpoints[max(len(checkpoints) - count, 0) :])
+    if len(set(map(step_key, newest))) == len(newest):
+        return newest
+    return [checkpoints[at] for at in reversed(_distinct(checkpoints, reversed(range(len(checkpoints))), count))]
 
 
 def ranked(checkpoints: Sequence[Checkpoint], ranking: Ranking) -> list[Checkpoint]:
     """The best first. NaN never ranks, the earlier wins a tie, and a step that was saved twice counts once."""
-    key = ranking.metric_key
-    scored = [item for item in checkpoints if not math.isnan(item.metrics.get(key, math.nan))]
-    return _distinct(sorted(scored, key=lambda item: item.metrics[key], reverse=ranking.rule == "max"), ranking.keep)
+    return [checkpoints[at] for at in _distinct(checkpoints, _best_first(checkpoints, ranking), ranking.keep)]
 
 
 def best_records(records: Sequence[Record], ranking: Ranking) -> list[Record]:
-    by_path = {record.path: record for record in records}
-    return [by_path[item.path] for item in ranked([record.checkpoint for record in records], ranking)]
+    checkpoints = list(map(_checkpoint, records))
+    return [records[at] for at in _distinct(checkpoints, _best_first(checkpoints, ranking), ranking.keep)]
 
 
 def best_scores(records: Sequence[Record], rules: Retention) -> dict[str, float]:
@@ -45,59 +52,49 @@ def best_scores(records: Sequence[Record], rules: Retention) -> dict[str, float]
 def reasons_to_keep(records: Sequence[Record], rules: Retention, policy: Policy | None = None) -> dict[str, list[str]]:
     """For the path of each checkpoint, oldest first, why it stays. No reason means that it goes."""
     made = made_by_the_run(records)
-    own = tuple(record.checkpoint for record in made if not record.is_inherited)
     reasons = {record.path: ["not made by the run"] for record in records}
     reasons.update((item.path, []) for item in made)
-    for reason, rule in _rules(rules, policy):
-        # What a fork has inherited stays only for its score.
-        among = tuple(record.checkpoint for record in made) if reason.startswith(BEST) else own
-        for item in rule(among) if among else ():
+    for reason, kept in _rules(made, rules, policy):
+        for item in kept:
             reasons[item.path].append(reason)
     return reasons
 
 
 def surplus(records: Sequence[Record], rules: Retention, policy: Policy | None) -> list[Record]:
-    if rules.periodic and rules.keep_last is None and policy is None and not any(item.is_inherited for item in records):
+    """Those for which ``reasons_to_keep`` has none."""
+    if rules.periodic and rules.keep_last is None and policy is None and not any(map(_is_inherited, records)):
         return []
-    reasons = reasons_to_keep(records, rules, policy)
-    return [record for record in records if not reasons[record.path]]
+    made = made_by_the_run(records)
+    kept = set(map(_path, chain.from_iterable(kept for _, kept in _rules(made, rules, policy))))
+    return [record for record in made if record.path not in kept]
 
 
-def _rules(rules: Retention, policy: Policy | None) -> Iterator[tuple[str, Policy]]:
-    yield "newest", partial(last, count=1)
-    yield "newest finite", _newest_finite
+def _rules(
+    made: Sequence[Record], rules: Retention, policy: Policy | None
+) -> Iterator[tuple[str, Iterable[Checkpoint]]]:
+    """Each rule's name, and what it keeps."""
+    everything = list(map(_checkpoint, made))
+    # What a fork has inherited stays only for its score.
+    own = list(map(_checkpoint, filterfalse(_is_inherited, made))) if any(map(_is_inherited, made)) else everything
+    yield "newest", own[-1:]
+    if own and not own[-1].is_finite:
+        yield "newest finite", [item for item in own if item.is_finite][-1:]
     for ranking in rules.best:
-        for place in range(ranking.keep):
-            number = f" #{place + 1}" if ranking.keep > 1 else ""
-            yield f"{BEST} {ranking.metric_key}{number}", partial(_at_place, ranking=ranking, place=place)
-    yield "kept for good", partial(filter, lambda item: item.is_pinned)
+        for place, item in enumerate(ranked(everything, ranking), 1):
+            yield f"{BEST} {ranking.metric_key}{f' #{place}' if ranking.keep > 1 else ''}", [item]
+    yield "kept for good", filter(attrgetter("is_pinned"), own)
     if every := rules.keep_every_epochs:
-        yield (
-            f"every {every} epochs",
-            partial(filter, lambda item: item.is_epoch_end and not item.progress.epoch % every),
-        )
-    if rules.keep_last is not None:
-        yield f"last {rules.keep_last}", partial(_last_or_all, count=rules.keep_last)
+        yield f"every {every} epochs", [item for item in own if item.is_epoch_end and not item.progress.epoch % every]
+    if (count := rules.keep_last) is not None:
+        # While the run is within its limit, even the earlier save of a step stays.
+        yield f"last {count}", own if len(own) <= count else last(own, count)
     if policy is not None:
-        yield "the retention policy", partial(_checked, policy)
+        yield "the retention policy", _checked(policy, own) if own else ()
     elif rules.policy is not None:
         # The manifest has only the function's name, so nothing here can tell what it would let go.
-        yield f"{UNKNOWN_POLICY} {rules.policy}", list
-    elif rules.keep_last is None:
-        yield "no limit", partial(filter, lambda item: rules.periodic or set(item.reasons) - {BEST, PREEMPTION})
-
-
-def _last_or_all(checkpoints: Sequence[Checkpoint], count: int) -> Sequence[Checkpoint]:
-    """While the run is within its limit, even the earlier save of a step stays."""
-    return checkpoints if len(checkpoints) <= count else last(checkpoints, count)
-
-
-def _newest_finite(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    return [] if checkpoints[-1].is_finite else [item for item in checkpoints if item.is_finite][-1:]
-
-
-def _at_place(checkpoints: Sequence[Checkpoint], ranking: Ranking, place: int) -> list[Checkpoint]:
-    return ranked(checkpoints, ranking)[place : place + 1]
+        yield f"{UNKNOWN_POLICY} {rules.policy}", own
+    elif count is None:
+        yield "no limit", own if rules.periodic else [item for item in own if not _SUPERSEDED.issuperset(item.reasons)]
 
 
 def _checked(policy: Policy, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -117,13 +114,23 @@ def _checked(policy: Policy, checkpoints: Sequence[Checkpoint]) -> list[Checkpoi
     )
 
 
-def _distinct(checkpoints: Iterable[Checkpoint], count: int) -> list[Checkpoint]:
-    found: dict[Hashable, Checkpoint] = {}
-    for item in checkpoints:
-        if len(found) == count:
-            break
-        # The save at an epoch's last step and the one at that epoch's end get the same key. A save by hand, which
-        # has no reasons, may have any counters, so only a copy of it shares its key.
-        epoch = item.progress.epoch - 1 if item.is_epoch_end else item.progress.epoch
-        found.setdefault((item.progress.step, epoch) if item.reasons else item.created, item)
+def _best_first(checkpoints: Sequence[Checkpoint], ranking: Ranking) -> Iterator[int]:
+    """The places of those that have a score. A search for each of the first few costs less than a sort."""
+    key, nan = ranking.metric_key, math.nan
+    scores = [item.metrics.get(key, nan) for item in checkpoints]
+    pick, worst = (max, -math.inf) if ranking.rule == "max" else (min, math.inf)
+    for _ in range(_FEW):
+        # Coming after a number, NaN is never picked.
+        if (best := pick(chain([worst], scores))) not in scores:
+            return
+        yield (at := scores.index(best))
+        scores[at] = nan
+    rest = [at for at, score in enumerate(scores) if not math.isnan(score)]
+    yield from sorted(rest, key=scores.__getitem__, reverse=pick is max)
+
+
+def _distinct(checkpoints: Sequence[Checkpoint], places: Iterator[int], count: int) -> list[int]:
+    found: dict[str, int] = {}
+    while len(found) < count and (at := next(places, None)) is not None:
+        found.setdefault(step_key(checkpoints[at]), at)
     return list(found.values())
