@@ -20,7 +20,7 @@ def extra_bytes(case, folder, gigabytes):
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     with run:
-        for _ in range(0 if case == "resume" else 3):
+        for _ in range(0 if case == "resume" else 2):
             run.step_end()
             run.save()
     # What a resume leaves behind is the optimizer's state, which is live and not extra.

@@ -77,10 +77,10 @@ class Saver:
 
 
 class Ours(Saver):
-    def __init__(self, workload, folder, *, background, processor=None, hooks=()):
+    def __init__(self, workload, folder, *, background, hooks=(), **options):
         super().__init__(workload, folder)
         self.stack = contextlib.ExitStack()
-        arguments = {"model": workload.model, "optimizer": workload.optimizer, "processor": processor}
+        arguments = {"model": workload.model, "optimizer": workload.optimizer, **options}
         self.run = self.stack.enter_context(th.Run(folder, hooks=hooks, background=background, **arguments))
 
     def save(self):
@@ -103,12 +103,12 @@ class Periodic(Ours):
 
     overlaps = True
 
-    def __init__(self, workload, folder, *, every=1, processor=None):
+    def __init__(self, workload, folder, *, every=1, **options):
         self.moments = []
         # These two go around the run's own hook.
         hook = workload.optimizer.register_step_pre_hook(self.note)
         hooks = [th.CheckpointHook(every_steps=every, save_last=False)]
-        super().__init__(workload, folder, background=True, processor=processor, hooks=hooks)
+        super().__init__(workload, folder, background=True, hooks=hooks, **options)
         self.stack.callback(hook.remove)
         self.stack.callback(workload.optimizer.register_step_pre_hook(self.note).remove)
 

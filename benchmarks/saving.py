@@ -7,6 +7,7 @@ import os
 import shutil
 import statistics
 import time
+from functools import partial
 
 import torch
 import xxhash
@@ -71,18 +72,16 @@ def first_stall(options):
 
 def frozen(options):
     """Stall when 98% of the model is frozen and skipped"""
-    workload = Workload.mostly_frozen(options.gigabytes)
-    makers = {
-        # The optimizer has no state as yet.
-        "copy of the model": savers.WarmCopy,
-        BY_STEPS: lambda *at: savers.Periodic(*at, processor=th.CheckpointProcessor(skip_frozen=True)),
-    }
-    with off_the_disk(options, 2 * options.gigabytes) as folder:
-        copy, ours = per_gigabyte(makers, workload, folder, options.rounds).values()
-    return [
-        Row("stall", ours * workload.gigabytes * 1e3, "ms"),
-        Row("the same / a copy of the model", ours / copy, "x", 0.25),
-    ]
+    workload, rows = Workload.mostly_frozen(options.gigabytes), []
+    for audit, limit in (("warn", 0.25), ("off", None)):
+        ours = partial(savers.Periodic, processor=th.CheckpointProcessor(skip_frozen=True), audit=audit)
+        with off_the_disk(options, 2 * options.gigabytes) as folder:
+            times = per_gigabyte({COPY: savers.WarmCopy, BY_STEPS: ours}, workload, folder, options.rounds)
+        rows.append(Row(f"stall with audit={audit}", times[BY_STEPS] * workload.gigabytes * 1e3, "ms"))
+        rows.append(Row("the same / a copy of the model", times[BY_STEPS] / times[COPY], "x", limit))
+        # The next copy is then of the model alone, as the first was.
+        workload.optimizer.state.clear()
+    return rows
 
 
 def processor_time(options):

@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import multiprocessing
 import os
 import random
 import time
@@ -125,3 +126,11 @@ def test_error_in_writing_lent_memory_is_raised(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="file: No space left"):
         lend_and_overwrite(tmp_path / "file", LENT["with gaps"])
     assert not list(tmp_path.iterdir())
+
+
+def test_forked_child_does_not_reuse_blocks_whose_pages_it_lacks(tmp_path):
+    write_in_odd_pieces(tmp_path / "parent", DATA)
+    child = multiprocessing.get_context("fork").Process(target=write_in_odd_pieces, args=(tmp_path / "child", DATA))
+    child.start()
+    child.join()
+    assert (tmp_path / "child").read_bytes() == DATA

@@ -22,6 +22,7 @@ from trainhooks.compat.torch_tensors import pickled_parts, storage_id
 from trainhooks.storage.digest import CHUNK, HashingWriter
 from trainhooks.storage.direct import alignment_for
 
+_SMALL = 64 << 10
 _DEVICE_CHUNK = 32 << 20
 _ZIP32_LIMIT = 0xFFFFFFFF
 _FLAGS = 0x0808  # The sizes follow the data, and names are UTF-8.
@@ -88,6 +89,8 @@ class _Archive:
         self._file = file
         self._offset = 0
         self._directory: list[bytes] = []
+        # Headers and small records go to the file together.
+        self._gathered = bytearray()
 
     def add_bytes(self, name: str, data: bytes) -> None:
         self.add(name, len(data), [memoryview(data)], self._file.write)
@@ -101,18 +104,25 @@ class _Archive:
         unknown = _ZIP32_LIMIT if large else 0
         fields = (45, _FLAGS, 0, 0, _DATE, 0, unknown, unknown, len(path), len(extra))
         header = struct.pack("<4s5H3I2H", b"PK\3\4", *fields) + path + extra
-        self._file.write(header)
+        self._gathered += header
         crc = 0
         for chunk in chunks:
             crc = zlib_ng.crc32(chunk, crc)
-            write(chunk)
+            if len(chunk) < _SMALL:
+                self._gathered += chunk
+            else:
+                self._flush()
+                write(chunk)
         trailer = struct.pack("<4sIQQ" if large else "<4s3I", b"PK\7\x08", crc, size, size)
-        self._file.write(trailer)
+        self._gathered += trailer
+        if len(self._gathered) >= _SMALL:
+            self._flush()
         self._directory.append(_directory_entry(path, crc, size, self._offset))
         self._offset += len(header) + size + len(trailer)
 
     def close(self) -> None:
         directory, count, start = b"".join(self._directory), len(self._directory), self._offset
+        self._flush()
         self._file.write(directory)
         size, few = len(directory), min(count, 0xFFFF)
         self._file.write(
@@ -120,6 +130,11 @@ class _Archive:
             + struct.pack("<4sIQI", b"PK\6\7", 0, start + size, 1)
             + struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, few, few, size, min(start, _ZIP32_LIMIT), 0)
         )
+
+    def _flush(self) -> None:
+        gathered, self._gathered = self._gathered, bytearray()
+        if gathered:
+            self._file.write(gathered)
 
 
 def _directory_entry(path: bytes, crc: int, size: int, offset: int) -> bytes:

@@ -37,13 +37,17 @@ class Deferral:
         choice = os.environ.get(VARIABLE) or "cpu"
         if choice not in _DEVICES:
             raise UsageError(f"{VARIABLE} must be one of {', '.join(_DEVICES)}, not {choice!r}.")
-        self._live, self._devices = live, _DEVICES[choice] if background else ()
+        self._devices = _DEVICES[choice] if background else ()
         self.pending, self._is_deferring = Pending(), False
         self._moments: set[int] = set()
         self._frozen: dict[str, torch.Tensor] = {}
         self._optimizers = [item for item in map(plain_optimizer, live.optimizers.values()) if _is_known(item)]
         self._hooks = [item.register_step_pre_hook(self._before_step) for item in self._optimizers if self._devices]
-        if live.base is not None:
+        if live.base is not None and self._devices:
+            named = _of_known_layers(live.model).items()
+            self._frozen = {
+                name: value for name, value in named if name in live.base.fingerprints and self._fits(value)
+            }
             self.watch(live.base.never_loaded())
 
     def begin(self, reasons: Sequence[str], *, may_slip: bool) -> Pending:
@@ -64,18 +68,9 @@ class Deferral:
 
     def watch(self, unchanged: Container[str]) -> None:
         """Mark those frozen parameters that have just been found unchanged."""
-        if not self._devices or self._live.base is None:
-            return
-        known = {
-            id(parameter)
-            for layer in self._live.model.modules()
-            if type(layer).__module__.startswith(_KNOWN_LAYERS)
-            for parameter in layer.parameters(recurse=False)
-        }
-        for name, value in unwrapped_parameters(self._live.model).items():
-            if name in unchanged and id(value) in known and self._is_free(value) and not lazy_copies.is_marked(value):
+        for name, value in self._frozen.items():
+            if name in unchanged and not (is_dense(value) and lazy_copies.is_marked(value)) and self._is_free(value):
                 lazy_copies.lazy_copy(value)
-                self._frozen[name] = value
 
     def release(self) -> None:
         """Once the save has ended, in whatever way."""
@@ -119,6 +114,12 @@ class Deferral:
         is_packed = value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)
         is_whole = value.nbytes == value.untyped_storage().nbytes() and not value.nbytes % WORD
         return is_packed and is_whole and value.device.type in self._devices
+
+
+def _of_known_layers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    layers = (layer for layer in model.modules() if type(layer).__module__.startswith(_KNOWN_LAYERS))
+    known = {id(value) for layer in layers for value in layer.parameters(recurse=False)}
+    return {name: value for name, value in unwrapped_parameters(model).items() if id(value) in known}
 
 
 def _is_known(optimizer: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import errno
@@ -21,6 +22,8 @@ _BLOCK = 4 << 20
 _LARGE = 256 << 10
 _WRITERS = 3
 _blocks: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+# Blocks that writers are done with: new memory costs more than the copy into it. This is enough for two files at once.
+_spare: collections.deque[mmap.mmap] = collections.deque(maxlen=2 * (_WRITERS + 1))
 
 
 def alignment_for(size: int) -> int:
@@ -46,8 +49,16 @@ def _never_free_in_children() -> None:
     def leak() -> None:
         for block in _blocks:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(block))
+        _spare.clear()
 
     os.register_at_fork(after_in_child=leak)
+
+
+def _new_block() -> mmap.mmap:
+    try:
+        return _spare.pop()
+    except IndexError:
+        return allocate(_BLOCK)
 
 
 class DirectWriter:
@@ -55,7 +66,7 @@ class DirectWriter:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._block = allocate(_BLOCK)
+        self._block = _new_block()
         self._filled = 0
         # The caller's memory that stands in for parts of the block, by where each begins.
         self._lent: dict[int, memoryview] = {}
@@ -101,6 +112,7 @@ class DirectWriter:
         if self._direct:
             self._set_direct(False)  # The tail is not a whole number of sectors.
         self._write_at([memoryview(self._block)[: self._filled]], self._offset)
+        _spare.extend([self._block, *(self._free.get() for _ in range(self._free.qsize()))])
 
     def stop(self) -> None:
         for _ in self._threads:
@@ -127,7 +139,7 @@ class DirectWriter:
         if not self._offset:
             self._set_direct(True)
             for _ in range(_WRITERS):
-                self._free.put(allocate(_BLOCK))
+                self._free.put(_new_block())
                 thread = threading.Thread(target=self._drain, name="trainhooks-disk", daemon=True)
                 thread.start()
                 self._threads.append(thread)

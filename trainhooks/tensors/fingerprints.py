@@ -66,6 +66,10 @@ def fingerprints(state_dict: Mapping[str, Any], names: Iterable[str]) -> dict[st
 
 
 def _fingerprint(value: Any, gather: Callable[[Any], Any]) -> str:
+    if isinstance(value, torch.Tensor) and _lies_in_order(value):
+        body = [readable(value)] if value.numel() else []
+        return _hash(_header(str(value.dtype).removeprefix("torch."), value.shape), body)
+
     def items(header: str, values: Iterable[Any], *, ordered: bool = True) -> str:
         digests = [_fingerprint(item, gather) for item in values]
         return _hash(header, ["".join(digests if ordered else sorted(digests)).encode()])
@@ -130,11 +134,14 @@ def _tensor_fingerprint(tensor: torch.Tensor, items: Callable[[str, Iterable[Any
     return _hash(header, _chunks(tensor))
 
 
+def _lies_in_order(tensor: torch.Tensor) -> bool:
+    """Whether its memory is the body of its fingerprint, as it stands."""
+    return is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def _chunks(tensor: torch.Tensor) -> Iterator[Any]:
     """The bytes in row-major order, in pieces small enough to copy from a device or out of a strided view."""
-    if is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-        yield readable(tensor) if tensor.numel() else b""
-    elif tensor.nbytes > _CHUNK_BYTES:
+    if tensor.nbytes > _CHUNK_BYTES:
         rows = _CHUNK_BYTES // (tensor.nbytes // len(tensor))
         for part in tensor.split(rows) if rows else tensor.unbind():
             yield from _chunks(part)
