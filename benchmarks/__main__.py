@@ -8,13 +8,13 @@ import time
 import warnings
 from pathlib import Path
 
-from benchmarks import auditing, growth, memory, resuming, saving, stepping
+from benchmarks import auditing, growth, memory, python_state, resuming, saving, stepping
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         *(saving.stall, saving.first_stall, saving.frozen, saving.processor_time, saving.foreground),
-        *(resuming.resume, memory.memory, stepping.step, stepping.loader),
+        *(resuming.resume, memory.memory, python_state.python_state, stepping.step, stepping.loader),
         *(growth.growth, growth.kept, auditing.audit, stepping.history, saving.end_to_end, saving.trainer),
     )
 }

@@ -1,8 +1,10 @@
 """What each step pays when no save is due: the hooks, and the loader."""
 
 import json
+import operator
 import random
 import shutil
+import statistics
 
 import torch
 from torch.utils.data import DataLoader
@@ -22,16 +24,28 @@ def step(options):
         th.PreemptionHook(deadline_minutes=600),
     ]
     loss = torch.tensor(1.0)
+    # The least that a step of training can cost. It has a model of its own, which no run watches.
+    bare = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(bare.parameters())
+
+    def train():
+        for _ in range(STEPS // 20):
+            bare(loss[None]).backward()
+            optimizer.step()
+
     with th.Run(options.folder, model=model, optimizer=torch.optim.AdamW(model.parameters()), hooks=hooks) as run:
 
         def loop():
             for _ in run.batches(range(STEPS)):
                 run.step_end({"loss": loss})
 
-        times = interleaved({"step": lambda: seconds(loop)}, options.rounds)
+        times = interleaved({"step": lambda: seconds(loop), "train": lambda: seconds(train) * 20}, options.rounds)
         run.epoch_end({"val/loss": 0.0})
     shutil.rmtree(options.folder)
-    return [Row("run.batches and step_end, three hooks and a metric", times["step"] / STEPS * 1e6, "µs", 20)]
+    return [
+        Row("run.batches and step_end, three hooks and a metric", times["step"] / STEPS * 1e6, "µs", 20),
+        Row("the same / an SGD step of one weight and one bias", times["step"] / times["train"], "x"),
+    ]
 
 
 def history(options):
@@ -71,6 +85,15 @@ class Images:
         return (image.flip(2) if torch.rand(()) < 0.5 else image).div_(255).sub_(0.5), index
 
 
+def rate_in_turns(theirs, ours):
+    """Over one epoch. They take turns batch by batch, so that a change in the machine's speed falls on both."""
+    times = {iter(theirs): 0.0, iter(ours): 0.0}
+    for number in range(len(ours)):
+        for batches in reversed(list(times)) if number % 2 else list(times):
+            times[batches] += seconds(batches.__next__)
+    return operator.truediv(*times.values())
+
+
 def loader(options):
     """ResumableLoader"""
     rows = []
@@ -80,10 +103,14 @@ def loader(options):
                 kind: kind(Images(side, count), 32, shuffle=True, num_workers=workers)
                 for kind in (DataLoader, th.ResumableLoader)
             }
-            trials = {kind: lambda one=one: seconds(lambda: [0 for _ in one]) for kind, one in loaders.items()}
-            times = interleaved(trials, options.rounds * 2)
-            rate = times[DataLoader] / times[th.ResumableLoader]
-            rows.append(Row(f"rate / DataLoader's, {side} px, {workers} workers", rate, "x", 0.95, at_least=True))
+            if workers:
+                trials = {kind: lambda one=one: seconds(lambda: [0 for _ in one]) for kind, one in loaders.items()}
+                times = interleaved(trials, options.rounds * 2)
+                rate = times[DataLoader] / times[th.ResumableLoader]
+            else:
+                rate = statistics.median(rate_in_turns(*loaders.values()) for _ in range(options.rounds * 2))
+            limit = 0.97 if (side, workers) == (32, 0) else 0.95
+            rows.append(Row(f"rate / DataLoader's, {side} px, {workers} workers", rate, "x", limit, at_least=True))
 
     def seek_after(batches):
         seeking = th.ResumableLoader(range(10**6), 32, shuffle=True, seed=0)
