@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 FLOORS := .tools/floors
+DEEPSPEED := .tools/deepspeed
 # Those whose outcome can depend on the versions: what reads and writes files, and what reaches into other libraries.
 CORE_TESTS := formats tensors storage weights processors saving tools test_format_1.py test_other_versions.py \
 	test_trainer.py cli/test_train.py hooks/test_preemption.py journal/test_history.py remote/test_s3_runs.py \
@@ -19,7 +20,7 @@ demo: .venv/.package
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-stacks: .venv/.stacks
+test-stacks: .venv/.stacks $(DEEPSPEED)/.ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/stacks $(ARGS)
 
 # The core tests on the oldest versions that we support. Checkpoints go back and forth between there and .venv.

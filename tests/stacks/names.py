@@ -3,4 +3,4 @@
 `trainhooks.integrations.NAME`, its lines in data/public_api.txt and docs/NAME.md are checked from this folder alone.
 """
 
-STACKS = ("ignite", "mmengine", "peft")
+STACKS = ("deepspeed", "ignite", "mmengine", "peft")

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 
 from trainhooks.errors import DamageError
-from trainhooks.formats import plain
-from trainhooks.formats.lazy import LazyWeights
+from trainhooks.formats.lazy import Deferred, LazyWeights
 from trainhooks.tensors.names import metadata_of, set_metadata
 
 
@@ -73,24 +72,11 @@ class Pieces:
 
 def lazily(weights: Mapping[str, Any]) -> LazyWeights:
     """A state dict that puts each tensor together when it is asked for. Names that share their ``Pieces`` are tied."""
-    sources = {id(value): value for value in weights.values() if isinstance(value, Pieces)}
-    outlines = {key: torch.empty(value.shape, dtype=value.dtype, device="meta") for key, value in sources.items()}
-    by_outline = {id(outlines[key]): value for key, value in sources.items()}
-
-    def fetch(part: Any) -> Any:
-        done: dict[int, torch.Tensor] = {}
-
-        def whole(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) in by_outline and id(tensor) not in done:
-                done[id(tensor)] = by_outline[id(tensor)].whole()
-            return done.get(id(tensor), tensor)
-
-        return plain.map_tensors(part, whole)
-
-    outline = OrderedDict((name, outlines.get(id(value), value)) for name, value in weights.items())
-    return set_metadata(LazyWeights(outline, fetch), metadata_of(weights))
-
-
-def fetch_all(weights: LazyWeights) -> Mapping[str, Any]:
-    whole: Mapping[str, Any] = weights.fetch(weights.outline)
-    return set_metadata(whole, metadata_of(weights))
+    deferred, outlines = Deferred(), dict[Pieces, torch.Tensor]()
+    for value in weights.values():
+        if isinstance(value, Pieces) and value not in outlines:
+            outlines[value] = deferred.add(torch.empty(value.shape, dtype=value.dtype, device="meta"), value.whole)
+    outline = OrderedDict(
+        (name, outlines[item] if isinstance(item, Pieces) else item) for name, item in weights.items()
+    )
+    return set_metadata(LazyWeights(outline, deferred.fetch), metadata_of(weights))

@@ -66,12 +66,12 @@ class Reader:
             if all_state or file.role == MODEL or (needs_trainer_state and file.suffix == self._trainer_suffix)
         ]
 
-        is_spread = self._sharded or self.parts is not None
+        spread = is_spread(self.record)
 
         def wanted_by(rank: int) -> list[StoredFile]:
-            return [file for file in wanted if not is_spread or (file.rank or 0) % ranks.world_size == rank]
+            return [file for file in wanted if not spread or (file.rank or 0) % ranks.world_size == rank]
 
-        self._files.check_everywhere(wanted_by, ranks, send=not is_spread)
+        self._files.check_everywhere(wanted_by, ranks, send=not spread)
 
     def enter_stage(self, ranks: Ranks) -> None:
         """From now on, give the weights and the trainer state of this rank's stage, if the checkpoint has stages."""
@@ -100,7 +100,7 @@ class Reader:
     def weights(self, receivers: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         """The model's state dict. A sharded checkpoint gives each sharded tensor in ``receivers`` only its shard."""
         if self.parts is not None:
-            return pieces.fetch_all(self.lazy_weights())
+            return self.lazy_weights().whole()
         if not self._sharded:
             stored: Mapping[str, Any] = self._weights or plain.decode(
                 self._read(self.record.files(MODEL)[0].suffix, MODEL)
@@ -178,6 +178,11 @@ class Reader:
             return StoredState()
 
 
+def is_spread(record: Record) -> bool:
+    """Whether every rank wrote some of the weights."""
+    return is_sharded(record) or parts.is_in_parts(record)
+
+
 def trainer_state_suffix(record: Record) -> str:
     if parts.is_in_parts(record):
         return parts.REST
@@ -198,7 +203,7 @@ def _read(files: Files, codec: Codec | None, suffix: str, role: str, *, trusted:
 def _is_from_before(record: Record, codec: Codec, role: str, suffix: str) -> bool:
     """Whether a file that records no format of its own was written before the user's processor came into use."""
     own_suffix = codec.model_suffix if role == MODEL else codec.trainer_state_suffix
-    is_other = is_sharded(record) or parts.is_in_parts(record) or suffix != own_suffix
+    is_other = is_spread(record) or suffix != own_suffix
     return record.manifest.version > 1 and codecs.has_own_format(codec, role) and is_other
 
 

@@ -18,7 +18,7 @@ from trainhooks.folder.retention import best_records, best_scores
 from trainhooks.folder.verify import verify
 from trainhooks.formats.manifest import COPY, MANIFEST_SUFFIX, Origin, StoredFile
 from trainhooks.layouts.codec import own_readers
-from trainhooks.layouts.reader import Reader
+from trainhooks.layouts.reader import Reader, is_spread
 from trainhooks.layouts.sharded import METADATA, TORCH_METADATA, is_sharded
 from trainhooks.ranks import Ranks
 from trainhooks.saving.run_folder import RunFolder
@@ -78,7 +78,7 @@ def _check(to: RunFolder, live: LiveState, ranks: Ranks, record: Record) -> None
         with contextlib.ExitStack() as stack:
             reader = Reader(record, stack, to.processor)
             skipped = dict(reader.skipped())
-            stored = forms(reader.lazy_weights().outline if is_sharded(record) else reader.weights())
+            stored = forms(reader.lazy_weights().outline if is_spread(record) else reader.weights())
         own = {name: form for name, form in forms(held).items() if name not in skipped}
         if odd := [name for name in own | stored if own.get(name) != stored.get(name)]:
             raise MismatchError(f"Its model differs from this one in {summarise(odd)}.")

@@ -19,7 +19,7 @@ from trainhooks.folder.locate import all_damaged, first_whole
 from trainhooks.folder.ownership import is_made_by, without_other_runs
 from trainhooks.folder.verify import verify
 from trainhooks.formats.manifest import Manifest, Origin, Ranking
-from trainhooks.layouts.sharded import is_sharded
+from trainhooks.layouts.reader import is_spread
 from trainhooks.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ class Store:
 
     def _verify(self, record: Record) -> None:
         ranks = self._ranks
-        if is_sharded(record):
+        if is_spread(record):
             ranks.together(lambda: verify(record, record.manifest.files[ranks.rank :: ranks.world_size]))
         else:
             ranks.on_leader(lambda: verify(record))

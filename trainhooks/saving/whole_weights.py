@@ -19,8 +19,7 @@ from trainhooks.formats.lazy import Deferred, LazyWeights
 from trainhooks.layouts.codec import Codec
 from trainhooks.layouts.loose import read_output
 from trainhooks.layouts.pair import gathered
-from trainhooks.layouts.reader import Reader
-from trainhooks.layouts.sharded import is_sharded
+from trainhooks.layouts.reader import Reader, is_spread
 from trainhooks.ranks import Ranks
 from trainhooks.saving.component_weights import ComponentWeights
 from trainhooks.state.frozen_base import base_values
@@ -71,7 +70,7 @@ def write_whole(
 
 
 def _stored(reader: Reader, deferred: Deferred) -> Mapping[str, Any]:
-    if not is_sharded(reader.record) and reader.parts is None:
+    if not is_spread(reader.record):
         return reader.weights()
     lazy = reader.lazy_weights()
     tied = {id(lazy.outline[name]): deferred.add(lazy.outline[name], partial(lazy.get, name)) for name in lazy.unread()}

@@ -35,7 +35,7 @@ def check_savable(
 
     def check() -> tuple[Mapping[str, Any], StoredState]:
         weights = unwrapped_state_dict(live.model)
-        check_model(plain.encode({name: value for name, value in weights.items() if not is_lazy(value)}, "model"))
+        check_model(model.encoded(live, {name: value for name, value in weights.items() if not is_lazy(value)}))
         own = _own(live, Gradients(), scope_of(live))
         gradients.refuse_unreduced(live.model)
         shared = _shared(live, ranks, {}, Gradients(), scope_of(live), with_optimizers=True)
@@ -45,6 +45,8 @@ def check_savable(
     weights, shared = ranks.together(check)
     stages.check_meshes(weights, shared, ranks)
     stages.check_engine(live, weights, ranks)
+    if live.engine is not None:
+        weights = ranks.together(partial(engine.own_values, weights, live.engine, ranks))
     return weights, shared
 
 

@@ -14,7 +14,7 @@ from trainhooks.errors import DamageError, MissingFileError
 from trainhooks.folder.catalogue import TRAINER_STATE_MARK, Record
 from trainhooks.folder.locate import locate, read_newest_whole
 from trainhooks.folder.outputs import is_output_weights, output_source, weights_name
-from trainhooks.formats import detect, huggingface, long_lists, mindspore, pieces, plain, torch_file, zero_folder
+from trainhooks.formats import detect, huggingface, long_lists, mindspore, plain, torch_file, zero_folder
 from trainhooks.formats.foreign_state import model_file
 from trainhooks.formats.lazy import LazyWeights
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE
@@ -22,8 +22,7 @@ from trainhooks.formats.nesting import find_weights
 from trainhooks.formats.window import size_of
 from trainhooks.layouts.codec import Codec, has_own_format
 from trainhooks.layouts.loose import CopiedPair, read_output
-from trainhooks.layouts.parts import is_in_parts
-from trainhooks.layouts.reader import Reader
+from trainhooks.layouts.reader import Reader, is_spread
 from trainhooks.layouts.sharded import is_sharded
 from trainhooks.weights.transforms import is_extra_state
 
@@ -84,7 +83,7 @@ def _read_ours(path: str, records: list[Record], request: Request) -> Found:
                 return {key: shards.value(key) for key in shards.keys}
             if wants_trainer_state:
                 return plain.decode(long_lists.unpacked(reader.trainer_tree))
-            if request.whole or not (request.lazy and (is_sharded(record) or is_in_parts(record))):
+            if request.whole or not (request.lazy and is_spread(record)):
                 return reader.weights()
             weights = reader.lazy_weights()
             weakref.finalize(weights.fetch, stack.pop_all().close)
@@ -137,7 +136,7 @@ def _read_folder(folder: str, request: Request) -> Found:
 
 def _read_zero(folder: str, request: Request) -> Found:
     weights = zero_folder.read(folder, trusted=request.trusted)
-    return Found(weights if request.lazy and not request.whole else pieces.fetch_all(weights))
+    return Found(weights if request.lazy and not request.whole else weights.whole())
 
 
 def _read_file(path: str, request: Request) -> Any:

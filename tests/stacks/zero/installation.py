@@ -16,4 +16,6 @@ def import_deepspeed():
 
     # It would be compiled first, and then take the place of gloo.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It asks whether this CPU is fast at fp16, which is no matter here.
+    deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed

@@ -8,6 +8,7 @@ import torch
 import trainhooks as th
 from tests.ranks.jobs import from_all
 from tests.ranks.launching import torchrun
+from tests.stacks.zero import memory
 from tests.stacks.zero.jobs import BF16, Job, weights_of
 from tests.stacks.zero.test_changes import on_leader
 from tests.training import assert_same, flip_bit, names
@@ -79,3 +80,13 @@ def test_a_format_of_the_users_applies_to_every_part(folder):
     assert len(parts) == 7 and all(path.read_bytes().endswith(b"\4\3KP") for path in parts)
     with pytest.raises(th.FormatError, match="Scrambled"):
         load_weights(folder)
+
+
+@pytest.mark.ranks(3)
+def test_no_rank_holds_more_than_its_share(folder):
+    grown, buffer = memory.measure(folder), 24
+
+    assert (folder / "output" / "model.safetensors").stat().st_size > memory.WEIGHTS << 20
+    assert grown["save"] < grown["share"] + buffer, grown
+    assert grown["resume"] < grown["share"] + buffer, grown
+    assert grown["output"] < buffer, grown

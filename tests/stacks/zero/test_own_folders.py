@@ -1,4 +1,4 @@
-"""DeepSpeed's own folders, against its own converter. With WRITE_SAMPLES set, this makes tests/data/samples/deepspeed."""
+"""DeepSpeed's own folders, against its own converter. WRITE_SAMPLES=1 makes tests/data/samples/deepspeed."""
 
 import os
 import shutil

@@ -69,7 +69,7 @@ def with_accelerate(folder, stage, hooks):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_an_accelerate_loop_is_exact_after_every_batch(folder, caplog, stage):
     expected = with_accelerate(folder / "unbroken", stage, [])
-    for stops in itertools.count():
+    for stops in itertools.count():  # noqa: B007
         with contextlib.suppress(SystemExit):
             outcome = with_accelerate(folder / "stopped", stage, [StopAt(1)])
             break

@@ -13,7 +13,9 @@ from trainhooks.compat import deepspeed_gradients
 from trainhooks.compat.deepspeed_engine import Share, ZeroEngine
 from trainhooks.formats import plain
 from trainhooks.formats.pieces import Cut
+from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.layouts.snapshot import Parts, Snapshot
+from trainhooks.ranks import Ranks
 from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_parameters
 
 
@@ -53,6 +55,12 @@ def in_parts(snapshot: Snapshot, engine: ZeroEngine) -> Snapshot:
         weights[name] = share.values[own.start - share.first : own.stop - share.first]
     state = {} if snapshot.trainer.optimizer_left_out else plain.encode(_state(engine, shares), "the engine's state")
     return replace(snapshot, model=weights, parts=Parts(cuts, ties, state))
+
+
+def own_values(weights: Mapping[str, Any], engine: ZeroEngine, ranks: Ranks) -> dict[str, Any]:
+    """All that a save would take from the engine on this rank."""
+    snapshot = in_parts(Snapshot(weights, StoredState(), RankState(), frozenset(), ranks), engine)
+    return {"weights": snapshot.model, "state": snapshot.parts and snapshot.parts.engine}
 
 
 def _state(engine: ZeroEngine, shares: Mapping[str, Share]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,13 @@ from trainhooks.state.frozen_base import check_base
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts.engine_weights import EnginePlan
 from trainhooks.state.structure import tensors
-from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
+from trainhooks.tensors.names import (
+    metadata_of,
+    set_metadata,
+    unwrapped_buffers,
+    unwrapped_parameters,
+    unwrapped_state_dict,
+)
 from trainhooks.weights.loading import LoadPlan, plan_load
 from trainhooks.weights.mismatches import summarise
 
@@ -25,8 +32,18 @@ Plan = LoadPlan | EnginePlan
 
 
 def capture(live: LiveState) -> dict[str, Any]:
-    weights: dict[str, Any] = plain.encode(unwrapped_state_dict(live.model), "model")
-    return weights
+    return encoded(live, unwrapped_state_dict(live.model))
+
+
+def encoded(live: LiveState, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter that an engine has partitioned stays the meta tensor that stands for it."""
+    parameters = unwrapped_parameters(live.model) if live.engine else {}
+    outlines = {name: weights[name] for name in parameters if name in weights and weights[name].is_meta}
+    if outlines:
+        weights = set_metadata(OrderedDict({**weights, **dict.fromkeys(outlines)}), metadata_of(weights))
+    stored: dict[str, Any] = plain.encode(weights, "model")
+    stored.update(outlines)
+    return stored
 
 
 def plan(
