@@ -73,6 +73,13 @@ $(FLOORS)/.ready: $(FLOORS)/.libraries pyproject.toml
 	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints-floors.txt --editable .
 	touch $@
 
+# Other libraries behave differently once they can import DeepSpeed, so it stays out of .venv, with what .venv lacks.
+$(DEEPSPEED)/.ready: constraints.txt | .venv/.stacks
+	rm -rf $(DEEPSPEED)
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(PIP) --no-build-isolation --no-deps --target $(DEEPSPEED) \
+		deepspeed hjson msgpack ninja py-cpuinfo
+	touch $@
+
 .venv/.docs: .venv/.package
 	$(PIP) --editable '.[docs]'
 	touch $@
