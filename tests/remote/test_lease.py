@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import trainhooks as th
+from tests.ranks.launching import torchrun
 from tests.training import Job, assert_same, names
 from trainhooks import storage
 from trainhooks.storage import lease, s3_client
@@ -131,6 +132,13 @@ def test_other_ranks_write_only_while_their_leader_holds_the_lease(url, server):
 
     assert server.keys(url) == [lease.LEASE_NAME, "shards/0"]
     assert server.uploads(url) == ["shards/2"]
+
+
+def test_a_takeover_during_a_sharded_save_stops_every_rank(url, server):
+    output = torchrun(2, "-m", "tests.remote.overtaken", url).stdout
+
+    assert "rank 0 was taken over" in output and "rank 1 was taken over" in output, output
+    assert not [key for key in server.keys(url) if key.startswith("epoch_1")]
 
 
 def test_tools_leave_a_live_job_its_lease_and_take_one_that_has_lapsed(url, server, monkeypatch):

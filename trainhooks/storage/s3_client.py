@@ -119,7 +119,7 @@ class Client:
             return answer
 
         limit = self._fs.config_kwargs.get("read_timeout") or SILENCE_SECONDS
-        if retries.is_down(arguments["Bucket"]):
+        if is_down := retries.is_down(arguments["Bucket"]):
             limit = min(limit, _BRIEF_SECONDS)
         elif method in _LONG_METHODS:
             limit = max(limit, _LONG_SECONDS)
@@ -132,7 +132,8 @@ class Client:
                     activity.note()
                 retries.raise_if_cancelled()
                 if time.monotonic() - body.moved_at > limit:
-                    raise TimeoutError(errno.ETIMEDOUT, f"the store was silent for {limit:g} s")
+                    how_long = "through all retries" if is_down else f"for {limit:g} s"
+                    raise TimeoutError(errno.ETIMEDOUT, f"the store was silent {how_long}")
             return future.result()
         finally:
             future.cancel()
