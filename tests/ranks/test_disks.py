@@ -79,8 +79,7 @@ def test_sharded_saving_says_that_it_needs_a_shared_disk(folder, rank):
     with pytest.raises(th.UsageError, match=r"Ranks \[1\] do not see"):
         Sharded(RUN).train(1)
     Sharded(folder / "0" / "run").train(1)
-    with pytest.raises(th.UsageError, match="is sharded, and this rank cannot see it"):
-        Gathered(RUN).train(2)
+    assert_same(Gathered(RUN).train(2).everything, Gathered(folder / "straight").train(2, []).everything)
 
 
 def test_sharded_saving_works_on_a_shared_remote_prefix(folder, background):

@@ -10,18 +10,22 @@ from functools import partial
 from typing import BinaryIO
 
 from trainhooks import storage
-from trainhooks.errors import DamageError, StorageError, TrainhooksError, UsageError
+from trainhooks.errors import DamageError, StorageError, TrainhooksError
 from trainhooks.folder.catalogue import Record
 from trainhooks.folder.verify import open_files
-from trainhooks.formats.manifest import MANIFEST_SUFFIX, StoredFile
+from trainhooks.formats.manifest import COPY, MANIFEST_SUFFIX, StoredFile
 from trainhooks.ranks import Ranks
 from trainhooks.storage.backend import TEMPORARY_SUFFIX
 
 
 class SharedFolders:
-    """Finds out once for each folder which ranks can write into the leader's."""
+    """Finds out once for each folder which ranks can write into the leader's.
 
-    def __init__(self) -> None:
+    With ``may_relay``, the others send it their shards. That is slow, so it is done only for a run with a mirror.
+    """
+
+    def __init__(self, *, may_relay: bool = False) -> None:
+        self.may_relay = may_relay
         self._known: dict[str, list[int]] = {}
 
     def cut_off(self, folder: str, ranks: Ranks) -> list[int]:
@@ -80,31 +84,33 @@ class Files:
 
         Only the leader's view says that a file is damaged: one host's stale mount must not get a good checkpoint set
         aside. A rank that cannot read a good file is sent the leader's if ``send`` allows it, and fails otherwise.
+        One that cannot see the checkpoint at all is then sent every file, since it may come to need any.
         """
 
+        def is_cut_off() -> bool:
+            return not (send or ranks.is_leader) and storage.kind(self.record.path + MANIFEST_SUFFIX) is None
+
         def check_own() -> str | None:
-            if not (send or ranks.is_leader) and storage.kind(self.record.path + MANIFEST_SUFFIX) is None:
-                raise UsageError(
-                    f"{self.record.path} is sharded, and this rank cannot see it. Use a shared disk or a bucket."
-                )
             try:
-                self.check(wanted_by(ranks.rank))
+                self.check(() if ranks.rank in cut_off else wanted_by(ranks.rank))
             except (DamageError, StorageError) as error:
                 if ranks.is_leader or (isinstance(error, StorageError) and not send):
                     raise
                 return str(error)
             return None
 
+        cut_off = {rank for rank, is_so in enumerate(ranks.gather_all(ranks.together(is_cut_off))) if is_so}
         problems = {
             rank: problem for rank, problem in enumerate(ranks.gather_all(ranks.together(check_own))) if problem
         }
-        lacking = list(dict.fromkeys(file for rank in problems for file in wanted_by(rank)))
+        needing = range(ranks.world_size) if cut_off else problems
+        lacking = list(dict.fromkeys(file for rank in needing for file in wanted_by(rank)))
         if lacking:
             ranks.on_leader(lambda: self.check(lacking))
         if problems and not send:
             raise _views_differ(*next(iter(problems.items())))
-        own = wanted_by(ranks.rank) if ranks.rank in problems else ()
-        for file in lacking:
+        own = lacking if ranks.rank in cut_off else wanted_by(ranks.rank) if ranks.rank in problems else ()
+        for file in (file for file in lacking if file.role != COPY):
             end = ranks.together(partial(self._end_of_transfer, file, ranks.is_leader, file in own))
             ranks.copy_file(end, file.digest.size)
         # Between them the ranks have checked every file, so whatever fails from now on is this rank's own trouble.

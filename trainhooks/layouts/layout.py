@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,6 +19,8 @@ from trainhooks.formats import long_lists, plain, trainer_state
 from trainhooks.formats.manifest import RANK, TRAINER_STATE, Manifest, StoredFile, is_safe_suffix
 from trainhooks.formats.torch_writer import write as write_torch
 from trainhooks.formats.trainer_state import RankState
+from trainhooks.layouts import relay
+from trainhooks.layouts.access import SharedFolders
 from trainhooks.layouts.codec import Codec, has_own_format, is_overridden, own_readers
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
@@ -51,12 +54,15 @@ class Layout(abc.ABC):
         if suffixes[0] == suffixes[1] or not all(is_safe_suffix(suffix) and "/" not in suffix for suffix in suffixes):
             raise UsageError(f"The file suffixes {suffixes} must differ, start with '.' or '_', and not be '.json'.")
 
-    def check_reach(self, folder: str, cut_off: list[int]) -> None:
-        if cut_off and self.is_sharded:
+    def senders(self, folder: str, folders: SharedFolders, ranks: Ranks) -> list[int]:
+        """The ranks that hand their files on to the leader, since they cannot reach its folder. A collective."""
+        cut_off = folders.cut_off(folder, ranks) if self.is_sharded else []
+        if cut_off and not folders.may_relay:
             raise UsageError(
                 f"Ranks {cut_off} do not see the writer's {folder}, and {type(self.codec).__name__} writes "
-                "from every rank. Use a shared disk or a bucket, or CheckpointProcessor, which needs neither."
+                "from every rank. Use a shared disk, a bucket or a mirror, or CheckpointProcessor, which needs none."
             )
+        return cut_off
 
     def arrange(self, snapshot: Snapshot) -> Snapshot:
         """Bring each tensor to the rank that will write it. A collective, on the training thread."""
@@ -67,12 +73,18 @@ class Layout(abc.ABC):
         snapshot = _under_its_name(snapshot, storage.basename(prefix)).transformed(long_lists.packed)
         run = snapshot.occasion.origin if snapshot.occasion.origin.name else None
         ranks, own_files = snapshot.ranks, self._rank_files(snapshot, storage.parent(prefix))
+        senders = self.senders(storage.parent(prefix), snapshot.folders, ranks)
 
         def write(target: str) -> Manifest:
             # The leader's commit decides where the files go, once it has claimed their names.
             target = ranks.broadcast(target)
-            own = ranks.together(lambda: self._write_own(snapshot, target, own_files))
-            shared = ranks.together(lambda: self.write_shared(_with_sent_ranks(snapshot, own_files), target))
+            with contextlib.ExitStack() as stack:
+                if ranks.rank in senders:
+                    target = stack.enter_context(relay.stopover(target, ranks.rank, self.suffixes(ranks)))
+                own = ranks.together(lambda: self._write_own(snapshot, target, own_files))
+                shared = ranks.together(lambda: self.write_shared(_with_sent_ranks(snapshot, own_files), target))
+                if senders:
+                    relay.hand_on(snapshot, senders, shared.files, target)
             written = ranks.gather(Written([*shared.files, *own], shared.finite))
             files = sorted((file for part in written for file in part.files), key=lambda file: file.suffix)
             return snapshot.manifest(files, all(part.finite for part in written), own_readers(self.codec))
@@ -108,7 +120,6 @@ class Layout(abc.ABC):
     def _rank_files(self, snapshot: Snapshot, folder: str) -> dict[int, str]:
         """The ranks that write their own state, with the suffix of each one's file. The others send it."""
         ranks, cut_off = snapshot.ranks, snapshot.folders.cut_off(folder, snapshot.ranks)
-        self.check_reach(folder, cut_off)
         # A processor that writes the trainer state itself expects all of it, and may be there to encrypt it.
         if ranks.world_size == 1 or (is_overridden(self.codec, "save_trainer_state") and not self._encodes_ranks):
             return {}

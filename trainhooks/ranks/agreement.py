@@ -206,6 +206,21 @@ class Ranks:
                 dist.broadcast(part, self.leader, self._group)
             self.together(partial(transfer, part, start, reading=False))
 
+    def collect_file(self, file: BinaryIO | None, size: int, sender: int) -> None:
+        """Append the file of ``sender`` to the leader's. The other ranks give none."""
+        buffer = torch.empty(0 if file is None else min(size, _CHUNK), dtype=torch.uint8, device="cpu")
+        for start in range(0, size, _CHUNK):
+            part = buffer[: size - start]
+            if self.rank == sender:
+                cast(Any, file).readinto(part.numpy().data)
+            with self._after_roll_call(_Operation.COPY):
+                if self.rank == sender:
+                    dist.send(part, self.leader, self._group)
+                elif self.is_leader:
+                    dist.recv(part, sender, self._group)
+            if self.is_leader:
+                cast(Any, file).write(part.numpy().data)
+
     @property
     def _group(self) -> dist.ProcessGroup | None:
         """Never put in a variable, which the traceback of an error would keep, and with it the group's sockets."""

@@ -44,13 +44,13 @@ def mirror_of(directory: str, mirror: str | os.PathLike[str] | None) -> str | No
 def open_folder(
     context: HookContext, processor: CheckpointProcessor, wishes: Wishes, ranks: Ranks, stack: contextlib.ExitStack
 ) -> RunFolder:
-    directory, folders = context.directory, SharedFolders()
+    directory, folders = context.directory, SharedFolders(may_relay=context.mirror is not None)
     store, mirror = Store(directory, ranks, stack), None
     if context.mirror is not None:
         mirror = _open_mirror(Mirror(context.mirror, store, wishes.policy), wishes.rules, ranks, stack)
         store.look_again()
-    layout_of(processor).check_reach(directory, cut_off := folders.cut_off(directory, ranks))
-    if cut_off and not store.is_used:
+    layout_of(processor).senders(directory, folders, ranks)
+    if folders.cut_off(directory, ranks) and not store.is_used:
         store.check_other_disks()
     rules = _with_earlier_rankings(wishes.rules, store, speaks=ranks.is_leader)
     publisher = ranks.together(lambda: Publisher(directory, processor, context.state, rules))

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from trainhooks import storage
-from trainhooks.errors import DamageError, StorageError, UsageError
+from trainhooks.errors import DamageError, MissingFileError, StorageError, UsageError
 from trainhooks.folder import commit, retention
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Catalogue, Checkpoint, Damaged, Record, age_order, scan
 from trainhooks.folder.locate import all_damaged, first_whole
@@ -151,9 +151,11 @@ class Store:
     def _verify(self, record: Record) -> None:
         ranks = self._ranks
         if is_spread(record):
-            ranks.together(lambda: verify(record, record.manifest.files[ranks.rank :: ranks.world_size]))
-        else:
-            ranks.on_leader(lambda: verify(record))
+            # Only the leader's view says that a file is damaged: another rank may have a disk of its own.
+            with contextlib.suppress(DamageError, MissingFileError):
+                ranks.together(lambda: verify(record, record.manifest.files[ranks.rank :: ranks.world_size]))
+                return
+        ranks.on_leader(lambda: verify(record))
 
     def set_aside(self, prefix: str, record: Record | None, problem: str) -> None:
         try:
