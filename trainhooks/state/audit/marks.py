@@ -66,8 +66,8 @@ def _is_table(rows: Collection[Any]) -> bool:
     """Whether these are a few numbers each, such as a running loss for each sample."""
     if len(rows) > _MAX_ROWS or max(map(len, rows)) > _MAX_COLUMNS:
         return False
-    cells = itertools.chain.from_iterable((*row, *row.values()) if type(row) is dict else row for row in rows)
-    return set(map(type, cells)) <= SCALARS
+    values = map(dict.values, filter(dict.__instancecheck__, rows))
+    return SCALARS.issuperset(map(type, itertools.chain.from_iterable(itertools.chain(rows, values))))
 
 
 def of_opaque(value: Any) -> Hashable:
