@@ -54,10 +54,10 @@ def output_names(rules: Retention) -> dict[str, Ranking | None]:
 
 def output_sources(records: Sequence[Record], rules: Retention) -> dict[str, Record]:
     """The checkpoint that each output folder should hold, for those that have one."""
-    own = [record for record in records if not record.is_inherited]
-    finite = next(([record] for record in reversed(own) if record.manifest.finite), [])
+    newest = next(([record] for record in reversed(records) if not record.is_inherited), [])
+    finite = next(([record] for record in reversed(records) if record.manifest.finite and not record.is_inherited), [])
     choices = {
-        name: (finite or own[-1:]) if ranking is None else best_records(records, ranking)
+        name: (finite or newest) if ranking is None else best_records(records, ranking)
         for name, ranking in output_names(rules).items()
     }
     return {name: found[0] for name, found in choices.items() if found}

@@ -8,6 +8,7 @@ import xxhash
 
 from trainhooks import storage
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
+from trainhooks.folder.roster import Roster, column
 from trainhooks.formats.manifest import Origin, Progress, Retention
 
 # Every manifest lists them, so there is a limit. Older ones are left alone, as a user's copies are.
@@ -48,9 +49,9 @@ def is_made_by(record: Record, run: Origin) -> bool:
 
 def made_by_the_run(records: Sequence[Record]) -> list[Record]:
     run = latest_origin(records)
-    # Each save asks this of every checkpoint, and the id settles it for nearly all.
-    own_id = run.run or ""
-    return [record for record in records if record.maker == own_id or is_made_by(record, run)]
+    if isinstance(records, Roster) and run.run and column(records, "maker").count(run.run) == len(records):
+        return records
+    return [record for record in records if (run.run and record.maker == run.run) or is_made_by(record, run)]
 
 
 def adopted(records: Sequence[Record]) -> tuple[int, ...]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, filterfalse
+from itertools import chain
 from operator import attrgetter
 
 from trainhooks.errors import UsageError
 from trainhooks.folder.catalogue import Checkpoint, Record, step_key
 from trainhooks.folder.ownership import made_by_the_run
+from trainhooks.folder.roster import Standings, checkpoints_of, column
 from trainhooks.formats.manifest import Ranking, Retention
 
 Policy = Callable[[Sequence[Checkpoint]], Iterable[Checkpoint]]
@@ -20,9 +21,6 @@ PREEMPTION = "preemption"
 UNKNOWN_POLICY = "left to the policy"
 
 _SUPERSEDED = frozenset({BEST, PREEMPTION})
-_FEW = 4
-# Each save goes over all of a run's checkpoints, which may be thousands. With these, no Python code runs for each.
-_checkpoint, _path, _is_inherited = attrgetter("checkpoint"), attrgetter("path"), attrgetter("is_inherited")
 
 
 def last(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
@@ -35,12 +33,11 @@ def last(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
 
 def ranked(checkpoints: Sequence[Checkpoint], ranking: Ranking) -> list[Checkpoint]:
     """The best first. NaN never ranks, the earlier wins a tie, and a step that was saved twice counts once."""
-    return [checkpoints[at] for at in _distinct(checkpoints, _best_first(checkpoints, ranking), ranking.keep)]
+    return [checkpoints[at] for at in _ranked_places(checkpoints, ranking)]
 
 
 def best_records(records: Sequence[Record], ranking: Ranking) -> list[Record]:
-    checkpoints = list(map(_checkpoint, records))
-    return [records[at] for at in _distinct(checkpoints, _best_first(checkpoints, ranking), ranking.keep)]
+    return [records[at] for at in _ranked_places(checkpoints_of(records), ranking)]
 
 
 def best_scores(records: Sequence[Record], rules: Retention) -> dict[str, float]:
@@ -62,20 +59,21 @@ def reasons_to_keep(records: Sequence[Record], rules: Retention, policy: Policy 
 
 def surplus(records: Sequence[Record], rules: Retention, policy: Policy | None) -> list[Record]:
     """Those for which ``reasons_to_keep`` has none."""
-    if rules.periodic and rules.keep_last is None and policy is None and not any(map(_is_inherited, records)):
+    if rules.periodic and rules.keep_last is None and policy is None and not any(column(records, "is_inherited")):
         return []
     made = made_by_the_run(records)
-    kept = set(map(_path, chain.from_iterable(kept for _, kept in _rules(made, rules, policy))))
-    return [record for record in made if record.path not in kept]
+    kept = set(map(attrgetter("path"), chain.from_iterable(kept for _, kept in _rules(made, rules, policy))))
+    return [made[at] for at, path in enumerate(column(made, "path")) if path not in kept]
 
 
 def _rules(
     made: Sequence[Record], rules: Retention, policy: Policy | None
 ) -> Iterator[tuple[str, Iterable[Checkpoint]]]:
     """Each rule's name, and what it keeps."""
-    everything = list(map(_checkpoint, made))
+    everything = checkpoints_of(made)
     # What a fork has inherited stays only for its score.
-    own = list(map(_checkpoint, filterfalse(_is_inherited, made))) if any(map(_is_inherited, made)) else everything
+    is_fork = any(column(made, "is_inherited"))
+    own = checkpoints_of([item for item in made if not item.is_inherited]) if is_fork else everything
     yield "newest", own[-1:]
     if own and not own[-1].is_finite:
         yield "newest finite", [item for item in own if item.is_finite][-1:]
@@ -114,19 +112,14 @@ def _checked(policy: Policy, checkpoints: Sequence[Checkpoint]) -> list[Checkpoi
     )
 
 
-def _best_first(checkpoints: Sequence[Checkpoint], ranking: Ranking) -> Iterator[int]:
-    """The places of those that have a score. A search for each of the first few costs less than a sort."""
-    key, nan = ranking.metric_key, math.nan
-    scores = [item.metrics.get(key, nan) for item in checkpoints]
-    pick, worst = (max, -math.inf) if ranking.rule == "max" else (min, math.inf)
-    for _ in range(_FEW):
-        # Coming after a number, NaN is never picked.
-        if (best := pick(chain([worst], scores))) not in scores:
-            return
-        yield (at := scores.index(best))
-        scores[at] = nan
-    rest = [at for at, score in enumerate(scores) if not math.isnan(score)]
-    yield from sorted(rest, key=scores.__getitem__, reverse=pick is max)
+def _ranked_places(checkpoints: Sequence[Checkpoint], ranking: Ranking) -> list[int]:
+    known = checkpoints.contenders if isinstance(checkpoints, Standings) else {}
+    key, among = ranking.metric_key, known.get(ranking, range(len(checkpoints)))
+    scored = [at for at in among if not math.isnan(checkpoints[at].metrics.get(key, math.nan))]
+    scored.sort(key=lambda at: checkpoints[at].metrics[key], reverse=ranking.rule == "max")
+    places = _distinct(checkpoints, iter(scored), ranking.keep)
+    known[ranking] = sorted(places)
+    return places
 
 
 def _distinct(checkpoints: Sequence[Checkpoint], places: Iterator[int], count: int) -> list[int]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 from trainhooks import storage
 from trainhooks.errors import UsageError
+from trainhooks.folder.roster import checkpoints_of
 from trainhooks.formats.manifest import Progress
 from trainhooks.hooks import arguments
 from trainhooks.hooks.requests import FailRequest, RollbackRequest, SaveRequest, StartPolicy, StopRequest, Wishes
@@ -102,7 +103,7 @@ class HookContext:
     @property
     def checkpoints(self) -> Sequence[Checkpoint]:
         """The run's checkpoints, oldest first, including one that is still being written."""
-        return () if (saver := self._saver()) is None else tuple(record.checkpoint for record in saver.records)
+        return () if (saver := self._saver()) is None else checkpoints_of(saver.records)
 
     @property
     def last_save(self) -> SaveTimes | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 
-from trainhooks.folder import retention
+from trainhooks.folder import retention, roster
 from trainhooks.folder.catalogue import Record
 from trainhooks.folder.worth import Worth
 from trainhooks.formats.manifest import Retention
@@ -44,7 +44,7 @@ class RunFolder:
                 return prune(surplus, self.processor.remove_checkpoints)
 
         removed = ranks.on_leader(on_leader)
-        return [record for record in records if record.path not in removed]
+        return roster.without(records, removed)
 
     def complete(self, ranks: Ranks) -> None:
         """At the run's end: whole weights in every output, and all that is kept in the mirror."""

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError, StorageError, UsageError
-from trainhooks.folder import commit, retention
-from trainhooks.folder.catalogue import SPARE_SUFFIX, Catalogue, Checkpoint, Damaged, Record, age_order, scan
+from trainhooks.folder import commit, retention, roster
+from trainhooks.folder.catalogue import SPARE_SUFFIX, Catalogue, Checkpoint, Damaged, Record, scan
 from trainhooks.folder.locate import all_damaged, first_whole
 from trainhooks.folder.ownership import is_made_by, without_other_runs
 from trainhooks.folder.verify import verify
@@ -136,12 +136,13 @@ class Store:
 
     def with_added(self, record: Record) -> list[Record]:
         """The records as they are once this one is committed. Local."""
-        others = [item for item in self.records if item.path != record.path]
-        in_order = not others or age_order(others[-1]) < age_order(record)
-        return [*others, record] if in_order else sorted([*others, record], key=age_order)
+        return roster.with_added(self.records, record)
 
     def saved_before_as(self, name: str, run: Origin) -> list[Manifest]:
         """The manifests of the checkpoints that a save under this name takes the place of, the newest first. Local."""
+        # One search tells that a name is new, as nearly all are.
+        if name not in "/".join(roster.column(self.records, "name")):
+            return []
         return [
             record.manifest
             for record in reversed(self.records)
