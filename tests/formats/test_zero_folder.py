@@ -13,6 +13,7 @@ from tests.training import flip_bit
 from trainhooks import tools
 from trainhooks.formats.pieces import Cut
 from trainhooks.weights import load_weights
+from trainhooks.weights.reading import read_checkpoint
 
 ALL = pytest.mark.parametrize("sample", ["deepspeed/zero_2", "deepspeed/zero_3", "deepspeed/parts"])
 
@@ -83,7 +84,7 @@ def test_latest_may_name_only_a_folder_beside_it(tmp_path):
 @pytest.mark.parametrize("shape", [(3,), (1 << 40,)])
 def test_shapes_that_do_not_fit_the_partitions_are_refused(tmp_path, shape):
     folder = copy_of("deepspeed/zero_2/saved", tmp_path)
-    model = th.weights.read_checkpoint(path := one(folder, "mp_rank_00_model_states.pt"))
+    model = read_checkpoint(path := one(folder, "mp_rank_00_model_states.pt"))
     model["param_shapes"][1]["first.weight"] = torch.Size(shape)
     torch.save({key: model[key] for key in ("module", "param_shapes", "shared_params", "buffer_names")}, path)
     with pytest.raises(th.FormatError, match="partition"):

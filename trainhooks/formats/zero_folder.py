@@ -20,7 +20,7 @@ _LATEST = "latest"
 _MODEL = "mp_rank_00_model_states.pt"
 _OPTIMIZER = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_optim_states\.pt")
 _PART = re.compile(r"(?:bf16_)?zero_pp_rank_\d+_mp_rank_\d+_(?:model|optim)_states\.pt")
-_SPLIT_MODEL = re.compile(r"(?:.*mp_rank_(?!00_)\d+|layer_\d+.*|.*expert_\d+.*|expp_rank_.*)_states\.pt")
+_SPLIT_MODEL = re.compile(r"(?:.*mp_rank_(?!00_)\d+_\w+|layer_\d+.*|.*expert_\d+.*|expp_rank_.*)_states\.pt")
 
 
 def is_part(path: str) -> bool:

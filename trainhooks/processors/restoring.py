@@ -86,8 +86,8 @@ class Load:
             if not self.all_state:
                 return restore.weights(weights, ranks.together(reader.skipped))
             try:
+                restore.engine = engine_loading.plan(live, reader, ranks)
                 stored = ranks.together(lambda: _fitted_trainer_state(reader, restore))
-                restore.engine = ranks.together(lambda: engine_loading.plan(live, reader.parts, stored, ranks))
             except MismatchError as error:
                 # An optimizer that does not fit is most often the sign of a model that does not.
                 restore.check_weights(weights, ranks.together(reader.skipped))

@@ -22,6 +22,8 @@ from trainhooks.tools.reporting import OnProgress, counter
 from trainhooks.tools.run_folder import subfolders
 from trainhooks.wording import size_text
 
+_OWN_FOLDERS = (".distcp", ".parts", "_trainer_state.ranks")
+
 Status = Literal["ok", "unchecked", "damaged", "unreadable"]
 
 
@@ -150,7 +152,7 @@ def _folder_tasks(folder: str, walk: _Walk) -> list[_Task]:
         task
         for path in subfolders(folder)
         # In a run, these are the parts of its sharded checkpoints, its journal, and what a resume has set aside.
-        if not (ours and (path.endswith(".distcp") or storage.basename(path) in (DAMAGED_FOLDER, lines.FOLDER)))
+        if not (ours and (path.endswith(_OWN_FOLDERS) or storage.basename(path) in (DAMAGED_FOLDER, lines.FOLDER)))
         for task in _tasks(path, walk)
     ]
     return (ours or _foreign_tasks(folder)) + below

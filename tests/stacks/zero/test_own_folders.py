@@ -46,7 +46,9 @@ def test_a_folder_gives_the_master_weights(folder, setup):
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
         expected = get_fp32_state_dict_from_zero_checkpoint(folder)
-        assert_same(weights, {name: expected[name] for name in weights})
+        # Under ZeRO-1 the converter leaves out what is frozen.
+        frozen = dict(engine.module.frozen.state_dict(prefix="frozen.")) if stage == 1 else {}
+        assert_same(weights, {name: (frozen | expected)[name] for name in weights})
     if setup in ("2-bf16", "3"):
         keep_as_sample(f"zero_{stage}", folder, expected)
 

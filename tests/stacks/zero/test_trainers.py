@@ -22,6 +22,8 @@ def _accelerate_on_cpus(monkeypatch, rank):
     if rank is not None:
         import_deepspeed()
         monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+        # The Trainer takes bf16 on a CPU only with use_cpu, which turns DeepSpeed off.
+        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
 
 
 def as_in_a_new_process():

@@ -12,8 +12,8 @@ from trainhooks.compat.deepspeed_engine import Partition, ZeroEngine
 from trainhooks.errors import MismatchError
 from trainhooks.formats import plain
 from trainhooks.formats.pieces import Cut
-from trainhooks.formats.trainer_state import StoredState
 from trainhooks.layouts.parts import PartsReader
+from trainhooks.layouts.reader import Reader
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts.engine import places_of, shares_of
@@ -26,15 +26,16 @@ NOT_AN_ENGINES = (
 )
 
 
-def plan(live: LiveState, parts: PartsReader | None, stored: StoredState, ranks: Ranks) -> EngineLoad | None:
-    """None where neither side has an engine's state."""
-    if stored.optimizer_left_out or (live.engine is None and parts is None):
+def plan(live: LiveState, reader: Reader, ranks: Ranks) -> EngineLoad | None:
+    """A collective. None where neither side has an engine's state."""
+    engine, parts = live.engine, reader.parts
+    if (engine is None and parts is None) or ranks.together(reader.trainer_state).optimizer_left_out:
         return None
     if parts is None:
         raise MismatchError(NOT_AN_ENGINES)
-    if live.engine is None:
+    if engine is None:
         raise MismatchError(f"It is a DeepSpeed engine's. Resume with an engine and DeepSpeedProcessor, {_OR_WEIGHTS}.")
-    return EngineLoad(live.engine, parts, ranks)
+    return ranks.together(lambda: EngineLoad(engine, parts, ranks))
 
 
 class EngineLoad:
