@@ -36,7 +36,8 @@ class Stop(th.Hook):
 @pytest.mark.parametrize(
     ("reason", "ending"),
     [
-        ("SIGTERM", "evicted"),
+        ("SIGUSR1", "evicted"),
+        ("SIGTERM", "stopped"),
         (time_limit.REASON, "evicted"),
         (f"AWS's {clouds.REASON}", "evicted"),
         ("the deadline", "stopped"),

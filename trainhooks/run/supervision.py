@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # In the order in which the supervisor falls back on them.
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# Not SIGTERM, which a launcher also sends when a peer has died. If it was a preemption, SLURM says so.
+_EVICTIONS = (time_limit.REASON, "SIGUSR1", "SIGUSR2")
 _BEAT_SECONDS = 0.5
 _MAX_CAUSE = 300
 
@@ -98,7 +100,7 @@ class Supervision:
 
 def _ending(error: BaseException | None, stopped_by: str | None) -> tuple[Ending, str | None]:
     if isinstance(error, SystemExit) and stopped_by is not None:
-        is_forced = stopped_by in (time_limit.REASON, *signal.Signals.__members__) or stopped_by.endswith(clouds.REASON)
+        is_forced = stopped_by in _EVICTIONS or stopped_by.endswith(clouds.REASON)
         return "evicted" if is_forced else "stopped", stopped_by
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "finished", None
