@@ -35,6 +35,7 @@ trainer:
   validate_every_steps: null # takes the place of validate_every
   background: true
   audit: warn # or error, or off
+  mirror: null # a safer folder or a URL, which follows run_dir
 
 # Hydra's own files hold the command line, secrets included. A run writes none, and a sweep's stay out of run_dir.
 hydra:

@@ -151,6 +151,13 @@ def test_preempted_sweep_carries_on_and_its_members_stay_apart(train):
     assert "Nothing to do" in train("-m", "run_dir=sweep", "seed=2", "trainer.max_epochs=3", base=base)[1]
 
 
+def test_each_member_of_a_sweep_has_a_mirror_of_its_own(train):
+    assert train("-m", "run_dir=first", "seed=0,1", "trainer.mirror=safe")[0] == 0
+    status, output = train("-m", "run_dir=second", "seed=0,1", "trainer.mirror=safe")
+    assert (status, output.count("Resumed from")) == (0, 2)
+    assert sorted(os.listdir("safe")) == sorted(os.listdir("second")) == ["seed-0", "seed-1"]
+
+
 def test_sweep_over_any_setting_keeps_members_apart_and_outlives_a_failure(train):
     status, output = train("-m", "hooks.checkpoint.keep_last=0,1,2", "trainer.mixed_precision=no,bf16")
     assert (status, "Member 1 of the sweep failed" in output) == (2, True)

@@ -60,6 +60,14 @@ def test_one_line_saves_each_epoch_in_place_of_lightnings_default(tmp_path):
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
+def test_a_new_machine_carries_on_from_the_mirror(tmp_path):
+    for disk, epochs in [("first", 1), ("second", 2)]:
+        launch = Launch(tmp_path / disk, None, max_epochs=epochs, run={"mirror": tmp_path / "safe"})
+        launch.fit()
+
+    assert names(tmp_path / "safe") == names(tmp_path / "second") == ["epoch_1", "epoch_2"]
+
+
 def test_model_checkpoint_of_the_users_own_still_saves(tmp_path):
     def own():
         return [callbacks.ModelCheckpoint(tmp_path / "own", monitor="val/loss")]

@@ -7,6 +7,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ _SECTIONS = (*_REQUIRED, "scheduler", "loss", "loader", "processor", "hooks")
 # Settings that say where, for how long and how fast a run goes. Changing one does not make it another run.
 _OPERATIONAL = re.compile(
     r"(run_dir|hooks|processor|scheduler\.T_max"
-    r"|trainer\.(max_epochs|max_steps|background|audit|validate_every|validate_every_steps)"
+    r"|trainer\.(max_epochs|max_steps|background|audit|mirror|validate_every|validate_every_steps)"
     r"|loader\.(num_workers|pin_memory|persistent_workers|prefetch_factor))\b"
 )
 # An argument of the scheduler with this value gets the number of times that the scheduler will step.
@@ -42,7 +43,10 @@ _LONGEST_CONFIG = 64 << 20
 
 def build_trainer(cfg: DictConfig, hooks: Mapping[str, Hook], swept: Sequence[str]) -> EpochTrainer:
     _check_sections(cfg)
-    directory = job_folder(cfg, "run_dir", lambda key: not _OPERATIONAL.match(key), swept)
+    folder_of = partial(job_folder, cfg, names_member=lambda key: not _OPERATIONAL.match(key), swept=swept)
+    directory, settings = folder_of("run_dir"), plain(cfg.trainer)
+    if isinstance(settings, dict) and isinstance(settings.get("mirror"), str):
+        settings["mirror"] = folder_of("trainer.mirror")
     _refuse_another_run(cfg, directory)
     seed = arguments.whole(cfg.seed, "seed", least=0)
     if seed >= 2**32:
@@ -59,7 +63,7 @@ def build_trainer(cfg: DictConfig, hooks: Mapping[str, Hook], swept: Sequence[st
     # Accelerate keeps the precision of the previous member of a sweep, and refuses another.
     accelerate_state.forget_settings()
     trainer: EpochTrainer = build(
-        _without_unknown_defaults(plain(cfg.trainer)),
+        _without_unknown_defaults(settings),
         "trainer",
         directory,
         model=model,
@@ -89,7 +93,7 @@ def _scheduler(node: Any, optimizer: Any) -> Any:
 
 def _without_unknown_defaults(node: Any) -> Any:
     # Our config has these keys, and a user's class that takes the place of ours need not know them.
-    for key, default in {"max_steps": None, "validate_every_steps": None, "audit": "warn"}.items():
+    for key, default in {"max_steps": None, "validate_every_steps": None, "audit": "warn", "mirror": None}.items():
         if isinstance(node, dict) and node.get(key, ...) == default and lacks_argument(node, key, "trainer"):
             del node[key]
     return node

@@ -64,6 +64,7 @@ class EpochTrainer:
         config: Any = None,
         background: bool = True,
         audit: str = "warn",
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         epochs = optional_count("max_epochs", max_epochs, least=0)
         steps = optional_count("max_steps", max_steps, least=0)
@@ -102,6 +103,7 @@ class EpochTrainer:
             config=config,
             background=background,
             audit=audit,
+            mirror=mirror,
         )
 
     def measure(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor]:

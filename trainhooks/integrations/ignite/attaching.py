@@ -37,6 +37,7 @@ def attach(
     config: Any = None,
     background: bool = True,
     audit: str = "warn",
+    mirror: str | os.PathLike[str] | None = None,
 ) -> None:
     """Give ``engine.run`` the saves, retention, automatic resume and preemption of a ``Run``, with its arguments.
 
@@ -48,7 +49,7 @@ def attach(
     objects = {"optimizer": optimizer, "lr_scheduler": lr_scheduler}
     objects |= {"components": components, "per_rank_components": per_rank_components}
     options = {"hooks": hooks, "processor": processor, "config": config, "background": background, "audit": audit}
-    runs = RunFactory("ignite", directory, model=model, **objects, **options)
+    runs = RunFactory("ignite", directory, model=model, mirror=mirror, **objects, **options)
     groups = [item.values() if isinstance(item, Mapping) else [item] for item in objects.values()]
     known = {id(item) for group in (*groups, model.modules()) for item in group}
 

@@ -62,12 +62,15 @@ class TrainhooksCallback(Callback):
         config: Any = None,
         background: bool = True,
         audit: str = "warn",
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         if hooks is None:
             hooks = [CheckpointHook(), PreemptionHook()]
         elif isinstance(hooks, Iterable) and not isinstance(hooks, Mapping):
             hooks = list(hooks)
-        run = functools.partial(Run, hooks=hooks, processor=processor, background=background, audit=audit)
+        run = functools.partial(
+            Run, hooks=hooks, processor=processor, background=background, audit=audit, mirror=mirror
+        )
         # A Run that is never entered touches nothing, and refuses bad arguments here and not deep within fit.
         unused = run(directory, model=Module(), components=components, per_rank_components=per_rank_components)
         self._new_run = functools.partial(run, unused.directory, config=config)

@@ -42,13 +42,14 @@ class TrainhooksHook(their_hooks.Hook):  # type: ignore[misc]
         config: Any = None,
         background: bool = True,
         audit: str = "warn",
+        mirror: str | os.PathLike[str] | None = None,
     ) -> None:
         if isinstance(hooks, Mapping) or not isinstance(hooks, Iterable | None):
             raise UsageError(f"hooks must be a list of hooks, not a {type(hooks).__name__}.")
         self._directory, self._hooks = directory, None if hooks is None else [_built(hook) for hook in hooks]
         objects = {"components": components, "per_rank_components": per_rank_components}
         options = {"processor": _built(processor), "config": config, "background": background, "audit": audit}
-        self._runs = RunFactory("mmengine", directory or ".", hooks=self._hooks, **objects, **options)
+        self._runs = RunFactory("mmengine", directory or ".", hooks=self._hooks, mirror=mirror, **objects, **options)
         self._outputs: dict[str, Any] = {}
 
     def before_run(self, runner: Runner) -> None:

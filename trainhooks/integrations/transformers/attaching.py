@@ -37,6 +37,7 @@ def attach(
     config: Any = None,
     background: bool = True,
     audit: str = "warn",
+    mirror: str | os.PathLike[str] | None = None,
 ) -> None:
     """Give ``trainer.train()`` the saves, retention, automatic resume and preemption of a ``Run``, with its arguments.
 
@@ -54,7 +55,7 @@ def attach(
     if isinstance(hooks, Iterable) and not isinstance(hooks, Mapping):
         hooks = list(hooks)
     options: dict[str, Any] = {"components": components, "per_rank_components": per_rank_components}
-    options |= {"background": background, "audit": audit}
+    options |= {"background": background, "audit": audit, "mirror": mirror}
     folder = (trainer.args.output_dir if directory is None else directory) or ""
     runs = RunFactory("trainer", folder, hooks=hooks, processor=processor, **options)
     Saves(trainer, hooks)
