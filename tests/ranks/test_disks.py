@@ -10,7 +10,7 @@ from iopath.common.file_io import PathHandler, g_pathmgr
 import trainhooks as th
 from tests.ranks.jobs import Gathered, Replicated, Sharded
 from tests.training import StopAt, assert_same, flip_bit, names
-from trainhooks import ranks
+from trainhooks.ranks import agreement
 
 pytestmark = pytest.mark.ranks(2)
 RUN = "disk://host/run"
@@ -52,7 +52,7 @@ def mount(root):
 
 @pytest.mark.parametrize("kind", [Replicated, Gathered])
 def test_the_writer_sends_its_files_to_a_rank_that_lacks_them(folder, rank, kind, background, monkeypatch):
-    monkeypatch.setattr(ranks, "_CHUNK", 20_000)
+    monkeypatch.setattr(agreement, "_CHUNK", 20_000)
     mount(folder / str(rank))
     expected = kind(folder / "straight").train(2, []).everything
     kind(RUN).train(2, [StopAt(2)], background=background)

@@ -30,6 +30,6 @@ def test_a_job_whose_mirror_was_taken_over_stops_and_changes_nothing_there(tmp_p
 
     finished = []
     Job(tmp_path / "a").train(4, hooks(StopAt(2)), SCORES, mirror=url)
-    with pytest.raises(th.FolderInUseError, match="taken over by a newer job"):
+    with pytest.raises(th.TrainhooksError, match="taken over by a newer job"):
         Job(tmp_path / "a").train(4, hooks(At(3, newer_launch)), [9, 9, 9, 9], mirror=url)
     assert th.list_checkpoints(url) == finished

@@ -1,5 +1,6 @@
 """A run with a mirror on another local path. tests/remote has the same on S3."""
 
+import contextlib
 import errno
 import logging
 import shutil
@@ -12,6 +13,7 @@ import torch
 import trainhooks as th
 from tests.training import Job, StopAt, alarms, assert_same, contents, flip_bit, names
 from trainhooks import storage, tools
+from trainhooks.hooks.probe import Plan, Probe
 from trainhooks.saving.mirror import mirror as mirroring
 
 SCORES = [1, 5, 2, 3]
@@ -97,6 +99,24 @@ def test_a_new_machine_at_every_launch_ends_with_the_same_bits_outputs_and_histo
     assert ids == {job.run.id} and job.run.resumed_own
     assert_as_unbroken(job, safe, unbroken)
     assert alarms(caplog) == []
+
+
+@pytest.mark.parametrize("writes", range(3, 60, 4))
+def test_the_machine_may_be_lost_at_any_point_of_a_copy(train, safe, gate, unbroken, writes, caplog):
+    gate.fault = lambda name, cancelled: len(gate.written) >= writes and gate.down()
+    for stop in (4, 8):
+        with contextlib.suppress(th.StorageError):
+            train("lost", StopAt(stop))
+    gate.fault = None
+    caplog.clear()
+    assert_as_unbroken(train("new"), safe, unbroken)
+    assert [message for message in alarms(caplog) if not message.startswith("Cleared what was left")] == []
+
+
+def test_check_resume_keeps_away_from_the_real_mirror(tmp_path, train, safe):
+    (tmp_path / "traces").mkdir()
+    assert train("a", Probe(Plan(str(tmp_path / "traces"), str(tmp_path / "a")))).exit_code == 0
+    assert not safe.exists()
 
 
 def test_an_old_disk_gives_way_to_the_mirror(train, safe, unbroken):
