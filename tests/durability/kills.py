@@ -19,6 +19,7 @@ from tests.durability.stamped import PROCESSORS, files_below
 from tests.training import Job, assert_same, names
 from trainhooks.folder.catalogue import read_record
 from trainhooks.folder.verify import verify
+from trainhooks.saving import deferral
 
 SCORES = [0.2, 0.9, 0.4]
 # The processor, whether it saves in the background, and the ranks: each value in three jobs, each combination in 12.
@@ -65,6 +66,7 @@ class SavingTwice(Job):
 
 def _train(directory, setup, rank, rendezvous, pipe):
     processor, background, ranks = setup
+    deferral._LEAST_BYTES = 8  # So that this small job's saves by steps are deferred, as a large one's are.
     job = SavingTwice(directory / "run", seed=rank)
     if ranks > 1:
         dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=ranks)
