@@ -27,11 +27,15 @@ def proxy(server, monkeypatch):
         yield proxy
 
 
-@pytest.fixture
-def impatient(proxy, url, monkeypatch):
-    """The real limits, at a twentieth. The client keeps its own, so it is ours that end each attempt."""
+def set_silence(monkeypatch, url, seconds):
+    """A client that has connected keeps its own timeout, so it is ours that ends each attempt."""
+    monkeypatch.setitem(storage.files.backend_for(url)._fs.config_kwargs, "read_timeout", seconds)
+
+
+def be_impatient(monkeypatch, url):
+    """The real limits, at a twentieth."""
     storage.kind(url)
-    monkeypatch.setitem(storage.files.backend_for(url)._fs.config_kwargs, "read_timeout", 1)
+    set_silence(monkeypatch, url, 1)
     monkeypatch.setattr(retries, "WINDOW", 1)
     monkeypatch.setattr(retries, "_SLOW_SECONDS", 0.05)
     monkeypatch.setattr(s3_client, "_BRIEF_SECONDS", 0.15)
@@ -41,9 +45,9 @@ def test_the_limits_add_up_to_a_minute():
     assert s3_client.SILENCE_SECONDS + retries.WINDOW + s3_client.SILENCE_SECONDS <= 60
 
 
-@pytest.mark.usefixtures("impatient")
-def test_a_save_into_a_black_hole_and_its_cleanup_cost_one_round_of_retries(url, server, proxy, requests):
+def test_a_save_into_a_black_hole_and_its_cleanup_cost_one_round_of_retries(url, proxy, requests, monkeypatch):
     def write_files(prefix):
+        be_impatient(monkeypatch, url)
         proxy.allowance = 0
         requests.clear()
         storage.write_bytes(f"{prefix}.0", b"x")
@@ -58,12 +62,15 @@ def test_a_save_into_a_black_hole_and_its_cleanup_cost_one_round_of_retries(url,
 
     proxy.allowance = float("inf")
     retries._outages["runs"].rest_until = 0
+    monkeypatch.setattr(s3_client, "_BRIEF_SECONDS", PROMPT)
+    set_silence(monkeypatch, url, PROMPT)
     assert commit.settle(f"{url}/saved") is None
     assert not retries.is_down("runs")
 
 
-@pytest.mark.usefixtures("impatient", "small_parts")
-def test_parts_that_stall_fail_together_and_the_upload_is_aborted(url, server, proxy, requests):
+@pytest.mark.usefixtures("small_parts")
+def test_parts_that_stall_fail_together_and_the_upload_is_aborted(url, server, proxy, requests, monkeypatch):
+    be_impatient(monkeypatch, url)
     proxy.allowance = MB
     with pytest.raises(th.StorageError, match="silent"):
         storage.write_bytes(f"{url}/file", bytes(100 * MB))
@@ -72,9 +79,11 @@ def test_parts_that_stall_fail_together_and_the_upload_is_aborted(url, server, p
     assert server.keys(url) == []
 
 
-@pytest.mark.usefixtures("impatient")
-def test_a_part_that_is_slow_but_moves_is_not_cut_off(url, server, proxy, caplog):
-    proxy.pause, data = 0.004, os.urandom(30 * MB)
+def test_a_part_that_is_slow_but_moves_is_not_cut_off(url, server, proxy, caplog, monkeypatch):
+    storage.write_bytes(f"{url}/file", bytes(MB))
+    set_silence(monkeypatch, url, 3)
+    # 480 pieces, so nearly 4 s at least.
+    proxy.pause, data = 0.008, os.urandom(30 * MB)
     storage.write_bytes(f"{url}/file", data)
 
     assert server.get(f"{url}/file") == data

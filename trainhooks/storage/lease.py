@@ -59,7 +59,7 @@ class Lease:
 
     @contextlib.contextmanager
     def held(self, *, take_over: bool) -> Iterator[str]:
-        token, owner, process = secrets.token_hex(16), file_lock.this_process(), os.getpid()
+        token, owner = secrets.token_hex(16), file_lock.this_process()
         content = json.dumps({"token": token, "owner": owner, "supervisor": reports.supervisor()}).encode()
         if take_over and reports.is_restart():
             self._yield_to_successor()
@@ -71,8 +71,7 @@ class Lease:
             with explained("write", self._path):
                 self._write(fence, content)
                 fence.ask = partial(self._confirm, token)
-                # A forked child that leaves the block has no say.
-                stack.callback(lambda: os.getpid() == process and self._release(fence))
+                stack.callback(self._release, fence, os.getpid())
                 probe_conditions(self._client, fence, self._path, content)
             ended = threading.Event()
             renewals = threading.Thread(
@@ -173,8 +172,10 @@ class Lease:
             except TrainhooksError as error:
                 log.debug("The lease was not renewed. %s", error)
 
-    def _release(self, fence: Fence) -> None:
+    def _release(self, fence: Fence, process: int) -> None:
         """A lease that is left behind holds up no launch, so this is not worth a long wait."""
+        if os.getpid() != process:  # A forked child that leaves the block has no say.
+            return
         deadline = time.monotonic() + _RELEASE_SECONDS
         with (
             contextlib.suppress(TrainhooksError),
