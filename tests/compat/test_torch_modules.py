@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from tests.versions import fsdp_on_cpu
 from trainhooks.compat import torch_modules as compat
+from trainhooks.weights.receivers import reshard
 
 
 def test_the_tables_hold_what_a_module_registered_under_every_name():
@@ -57,11 +58,11 @@ def test_a_wrapper_holds_its_module_under_the_known_name(mesh, kind, name):
 
 
 @fsdp_on_cpu
-def test_the_load_hooks_of_fsdp2_put_its_shards_back(mesh):
+def test_resharding_does_the_work_of_the_load_hooks_of_fsdp2(mesh):
     module = fully_shard(nn.Linear(1, 1), mesh=mesh)
     module.unshard()
     assert not isinstance(module.weight, DTensor) and not compat.has_own_loading(module, is_root=True)
-    compat.run_fsdp2_load_hooks(module)
+    reshard(module)
     assert isinstance(module.weight, DTensor)
 
 

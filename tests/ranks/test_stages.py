@@ -71,6 +71,13 @@ def test_outputs_have_every_ranks_weights_and_each_gets_its_best_back(folder, ra
     assert_same(dict(th.load_weights(folder / "run" / "output_best")), first | second)
 
 
+def test_a_fork_of_a_pipeline_takes_over_its_best(folder):
+    hooks = [th.CheckpointHook(), th.BestCheckpointHook("score")]
+    KINDS["own_names"](folder / "parent").train(1, hooks, [1])
+    KINDS["own_names"](folder / "fork").train(2, [*hooks, th.LoadCheckpointHook(resume_from=folder / "parent")], [1, 0])
+    assert_same(*(dict(th.load_weights(folder / name / "output_best")) for name in ("parent", "fork")))
+
+
 def test_a_difference_in_one_value_of_one_rank_is_kept(folder, rank):
     model = nn.Embedding(5000, 8, _weight=torch.zeros(5000, 8))
     model.weight.detach()[1234, 3] = rank

@@ -1,4 +1,4 @@
-"""Replace an attribute of another library's object for a while. Its classes are never touched."""
+"""Replace an attribute of another library's object for a while."""
 
 import contextlib
 from collections.abc import Iterator

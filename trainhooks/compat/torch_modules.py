@@ -62,12 +62,6 @@ def forward_hook_count(module: Module) -> int:
     return len(module._forward_pre_hooks) + len(module._forward_hooks)
 
 
-def run_fsdp2_load_hooks(module: Module) -> None:
-    for hook in module._load_state_dict_pre_hooks.values():
-        if _origin(hook).startswith(_FSDP2):
-            hook({}, "", {}, True, [], [], [])
-
-
 def _origin(hook: object) -> str:
     return getattr(getattr(hook, "hook", hook), "__module__", None) or ""
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from trainhooks.compat.training import with_local_part
 from trainhooks.formats import plain, trainer_state
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import StoredState
@@ -19,7 +18,7 @@ from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.health import is_finite, model_sample
-from trainhooks.tensors.identity import identity, is_dtensor, local_part
+from trainhooks.tensors.identity import identity, is_dtensor, on_mesh
 
 
 class PairLayout(Layout):
@@ -68,9 +67,7 @@ def gathered(tree: Any, ranks: Ranks, *, keeps: bool = False) -> Any:
         if not is_dtensor(tensor):
             return tensor
         if (key := identity(tensor)) not in done:
-            # Shards that are offloaded to the CPU go back to the mesh's device, since NCCL gathers nothing else.
-            on_mesh = local_part(tensor).to(tensor.device_mesh.device_type)
-            whole = with_local_part(tensor, on_mesh).full_tensor()
+            whole = on_mesh(tensor).full_tensor()
             done[key] = whole.cpu() if keeps or ranks.is_leader else None
         return done[key]
 

@@ -25,6 +25,7 @@ from trainhooks.run.recording import Past, Recorder
 from trainhooks.run.resume import Start, refuse_fresh_start, start
 from trainhooks.run.safe_points import Point, SafePoints
 from trainhooks.run.stages import Stages
+from trainhooks.run.trial_passes import undo_trial_passes
 from trainhooks.saving.fork import inherit_best
 from trainhooks.saving.saver import Saver
 from trainhooks.saving.whole_weights import put_back_base
@@ -65,6 +66,7 @@ class Launch:
         if audit is not None:
             stack.callback(audit.stepped.close)
         live.run = RunParts(ranks, stages.stateful, position, GradientWatch(live, stack), audit)
+        undo_trial_passes(stack)
         # These refer to each other, and would keep the model in memory until a full garbage collection.
         stack.callback(self._wishes.replay_calls.clear)
         stack.callback(self._wishes.followers.clear)

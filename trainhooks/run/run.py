@@ -6,7 +6,7 @@ import contextlib
 import os
 import posixpath
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ from trainhooks.run.position import LoopPosition
 from trainhooks.run.safe_points import Point
 from trainhooks.run.stages import Hooks, Stages
 from trainhooks.state.audit.findings import Findings
+from trainhooks.state.stage_lists import as_model
 from trainhooks.state.training import TrainingState, live_state, numeric_metrics
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class Run:
 
     Args:
         directory: The run folder, local or remote. It must be the same at every launch.
-        model: The model, with or without wrappers such as DDP.
+        model: The model, with or without wrappers such as DDP; or a list of this rank's pipeline stages.
         optimizer: An optimizer, or a mapping from names to optimizers.
         lr_scheduler: A scheduler, or a mapping from names to schedulers.
         components: Named objects with ``state_dict`` and ``load_state_dict``, the same on all ranks.
@@ -59,7 +60,7 @@ class Run:
         self,
         directory: str | os.PathLike[str],
         *,
-        model: Module,
+        model: Module | Sequence[Module],
         optimizer: Any = None,
         lr_scheduler: Any = None,
         components: Mapping[str, Any] | None = None,
@@ -76,7 +77,7 @@ class Run:
         self._directory = storage.resolve(directory)
         self._mirror = mirror_of(self._directory, mirror)
         self._state = TrainingState(
-            model,
+            as_model(model),
             optimizer,
             lr_scheduler,
             components=components,

@@ -20,6 +20,7 @@ from trainhooks.formats.manifest import COPY, MANIFEST_SUFFIX, Origin, StoredFil
 from trainhooks.layouts.codec import own_readers
 from trainhooks.layouts.reader import Reader, is_spread
 from trainhooks.layouts.sharded import METADATA, TORCH_METADATA, is_sharded
+from trainhooks.layouts.stages import merged
 from trainhooks.ranks import Ranks
 from trainhooks.saving.run_folder import RunFolder
 from trainhooks.state.frozen_base import base_values
@@ -67,7 +68,14 @@ def _best(to: RunFolder, records: Sequence[Record]) -> list[Record]:
 
 def _check(to: RunFolder, live: LiveState, ranks: Ranks, record: Record) -> None:
     """Raise unless the checkpoint is whole and can give this model all its weights."""
-    held, buffers = unwrapped_state_dict(live.model), unwrapped_buffers(live.model)
+    # The stages of a pipeline have the model between them.
+    parts = ranks.gather(
+        (
+            {name: getattr(value, "shape", True) for name, value in unwrapped_state_dict(live.model).items()},
+            set(unwrapped_buffers(live.model)),
+        )
+    )
+    held, buffers = merged(shapes for shapes, _ in parts), {name for _, names in parts for name in names}
 
     def forms(weights: Mapping[str, Any]) -> dict[str, object]:
         # A job may resize a buffer as it goes.
@@ -79,7 +87,7 @@ def _check(to: RunFolder, live: LiveState, ranks: Ranks, record: Record) -> None
             reader = Reader(record, stack, to.processor)
             skipped = dict(reader.skipped())
             stored = forms(reader.lazy_weights().outline if is_spread(record) else reader.weights())
-        own = {name: form for name, form in forms(held).items() if name not in skipped}
+        own = {name: name in buffers or shape for name, shape in held.items() if name not in skipped}
         if odd := [name for name in own | stored if own.get(name) != stored.get(name)]:
             raise MismatchError(f"Its model differs from this one in {summarise(odd)}.")
         return skipped

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from trainhooks.compat import fsdp1
 from trainhooks.data import random_state
 from trainhooks.errors import UsageError
 from trainhooks.formats import plain
@@ -21,10 +22,21 @@ from trainhooks.ranks import Ranks
 from trainhooks.state.checks import views
 from trainhooks.state.frozen_base import CheckLater
 from trainhooks.state.live import LiveState, label, scope_of
-from trainhooks.state.parts import buckets, engine, gradients, model, objects, optimizers, platform, replicas, stages
+from trainhooks.state.parts import (
+    buckets,
+    engine,
+    flat_optimizers,
+    gradients,
+    model,
+    objects,
+    optimizers,
+    platform,
+    replicas,
+    stages,
+)
 from trainhooks.state.parts.gradients import Gradients
 from trainhooks.state.training import numeric_metrics
-from trainhooks.tensors.identity import is_dtensor
+from trainhooks.tensors.identity import is_dtensor, on_mesh
 from trainhooks.tensors.names import unwrapped_buffers, unwrapped_state_dict
 
 
@@ -38,7 +50,7 @@ def check_savable(
         check_model(model.encoded(live, {name: value for name, value in weights.items() if not is_lazy(value)}))
         own = _own(live, Gradients(), scope_of(live))
         gradients.refuse_unreduced(live.model)
-        shared = _shared(live, ranks, {}, Gradients(), scope_of(live), with_optimizers=True)
+        shared = _shared(live, ranks, weights, {}, Gradients(), scope_of(live), with_optimizers=True)
         _audited(live, weights, shared, own)
         return weights, shared
 
@@ -67,7 +79,10 @@ def capture(
         parameters = optimizers.parameters_of(live)
         pending = gradients.capture(live, parameters, ranks) if with_optimizers else Gradients()
         scope = scope_of(live)
-        shared, own = _shared(live, ranks, parameters, pending, scope, with_optimizers), _own(live, pending, scope)
+        shared, own = (
+            _shared(live, ranks, weights, parameters, pending, scope, with_optimizers),
+            _own(live, pending, scope),
+        )
         shared, own = _with_structure(live, weights, parameters, shared, own, scope)
         own = replace(_audited(live, weights, shared, own), ddp_buckets=buckets.capture(live, ranks))
         return weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), own
@@ -98,6 +113,7 @@ def _skipped(live: LiveState, weights: Mapping[str, Any], ranks: Ranks, later: C
 def _shared(
     live: LiveState,
     ranks: Ranks,
+    weights: Mapping[str, Any],
     parameters: optimizers.Parameters,
     pending: Gradients,
     scope: Scope,
@@ -108,11 +124,14 @@ def _shared(
         "components": objects.capture(live.components, "components", scope),
         "hooks": objects.capture(live.run.hooks, "hooks", scope),
     }
+    flat = flat_optimizers.outlines(live.model, live.optimizers, weights) if parameters else {}
+    named_parameters = {**parameters, **{name: outline.parameters for name, outline in flat.items()}}
     return StoredState(
         optimizer=optimizers.capture(live, ranks, scope) if with_optimizers else {},
         optimizer_left_out=not with_optimizers,
         optimizer_parameters={
-            owner: {name: list(value.shape) for name, value in named.items()} for owner, named in parameters.items()
+            owner: {name: list(value.shape) for name, value in named.items()}
+            for owner, named in named_parameters.items()
         },
         parameters=objects.capture(optimizers.loose_parameters(live, parameters), "parameters", scope_of(live)),
         gradients=plain.encode(pending.sharded, "gradients"),
@@ -142,7 +161,14 @@ def _own(live: LiveState, pending: Gradients, scope: Scope) -> RankState:
 
 
 def _audited(live: LiveState, weights: Mapping[str, Any], shared: StoredState, own: RankState) -> RankState:
-    return own if live.run.audit is None else replace(own, audit=live.run.audit.look(weights, shared, own))
+    if live.run.audit is None:
+        return own
+    if working := fsdp1.working_tensors(live.model):
+        # FSDP1's state dicts are copies, by which the audit would not know that these tensors are saved.
+        buffers = unwrapped_buffers(live.model)
+        flat = [item.state_dict() for item in live.optimizers.values() if flat_optimizers.is_flat(item)]
+        weights = {**weights, "": [working, flat, [buffers[name] for name in buffers if name in weights]]}
+    return replace(own, audit=live.run.audit.look(weights, shared, own))
 
 
 def _with_structure(
@@ -173,4 +199,6 @@ def _summed(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     from torch.distributed.tensor import Replicate
 
-    return tensor.redistribute(placements=[Replicate() if part.is_partial() else part for part in tensor.placements])
+    return on_mesh(tensor).redistribute(
+        placements=[Replicate() if part.is_partial() else part for part in tensor.placements]
+    )

@@ -11,10 +11,11 @@ import torch
 from trainhooks.formats import plain
 from trainhooks.formats.trainer_state import StoredState
 from trainhooks.state.live import LiveState, label, scope_of
-from trainhooks.state.parts import optimizers
+from trainhooks.state.parts import flat_optimizers, optimizers
 from trainhooks.state.parts.objects import takes_copies
 from trainhooks.tensors.cloning import quick_clone
 from trainhooks.tensors.identity import is_dtensor, like
+from trainhooks.tensors.names import unwrapped_state_dict
 from trainhooks.weights.receivers import reshard
 
 Fit = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -26,12 +27,15 @@ def fitted(stored: StoredState, live: LiveState, fit: Fit) -> StoredState:
     The live tensor, where there is one, shows how the stored one has to be sharded.
     """
     reshard(live.model)
-    parameters = optimizers.parameters_of(live)
+    is_flat = any(map(flat_optimizers.is_flat, live.optimizers.values()))
+    flat = flat_optimizers.outlines(live.model, live.optimizers, unwrapped_state_dict(live.model)) if is_flat else {}
+    parameters = optimizers.parameters_of(live) | {name: outline.parameters for name, outline in flat.items()}
+    takers = {**live.optimizers, **flat}
     aligned = {
         name: optimizers.aligned(
             value,
             stored.optimizer_parameters.get(name),
-            live.optimizers[name],
+            takers[name],
             parameters[name],
             label("optimizer", name),
         )
@@ -40,7 +44,7 @@ def fitted(stored: StoredState, live: LiveState, fit: Fit) -> StoredState:
     }
     receivers: dict[int, torch.Tensor] = {}
     for name, value in aligned.items():
-        for parameter, values in optimizers.states_by_parameter(value, live.optimizers[name]):
+        for parameter, values in optimizers.states_by_parameter(value, takers[name]):
             receivers |= {id(leaf): parameter for _, leaf in plain.tensors(values) if leaf.ndim}
     by_name = {name: value for named in parameters.values() for name, value in named.items()}
     receivers |= {

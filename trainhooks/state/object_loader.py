@@ -17,6 +17,7 @@ from trainhooks.formats.trainer_state import RankState
 from trainhooks.state.checks import outcome
 from trainhooks.state.live import LiveState, Stateful, label, scope_of
 from trainhooks.state.parts import objects, optimizer_loading, optimizers
+from trainhooks.state.parts.flat_optimizers import Unflattened, is_flat
 from trainhooks.state.structure.tensors import rebuild
 from trainhooks.tensors.names import resolve_stored_names, unwrapped_state_dict
 from trainhooks.weights.loading import plan_load
@@ -41,6 +42,8 @@ class ObjectLoader:
         name, optimizer = label("optimizer", key), self.live.optimizers[key]
         recast = set(map(id, self.recast.values()))
         with self.blaming(name):
+            if is_flat(optimizer):
+                stored = Unflattened(self.live.model, optimizer).local_state(stored)
             before = optimizer_loading.restore(optimizer, name, stored, scope_of(self.live), recast, self.undo)
         if not optimizers.is_partitioned(optimizer):
             self._loaded[name] = outcome.Loaded(optimizer, stored, is_recast=bool(recast))

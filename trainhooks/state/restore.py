@@ -79,7 +79,7 @@ class Restore:
         """``stored`` has been through ``fitted``. Another tool's file is ``foreign``, and may lack anything."""
         live, ranks = self.live, self.ranks
         self._caveats += [f"the checkpoint lacks {name}" for name in lacking]
-        own = ranks.together(lambda: _own_state(stored, live, ranks))
+        own = ranks.together(lambda: _own_state(stored, live, ranks, self.path))
         weights = set_metadata(OrderedDict({**weights, **plain.decode(own.buffers)}), metadata_of(weights))
         restore_found = ranks.together(lambda: live.run.audit.read(stored, own, self.path) if live.run.audit else list)
         steering = ranks.together(lambda: Steering(live, live.settings, stored) if live.settings else None)
@@ -188,9 +188,11 @@ def _is_resharded(stored: StoredState, ranks: Ranks) -> bool:
     return len(stored.ranks) != ranks.world_size
 
 
-def _own_state(stored: StoredState, live: LiveState, ranks: Ranks) -> RankState:
+def _own_state(stored: StoredState, live: LiveState, ranks: Ranks, path: str) -> RankState:
     """This rank's part, in tensors of its own."""
     own = (stored.ranks[ranks.rank] if ranks.rank < len(stored.ranks) else None) or RankState()
+    if pending := [*stored.gradients, *own.gradients]:
+        gradients.check_flat(live, pending, path, resharded=_is_resharded(stored, ranks))
     if _is_resharded(stored, ranks):
         first = next(filter(None, stored.ranks))
         # What decides on collectives has to be the same on all ranks, the new ones included.

@@ -14,8 +14,8 @@ from trainhooks.formats.manifest import Progress
 from trainhooks.formats.trainer_state import SOLE
 from trainhooks.state.live import LiveState, Stateful, label
 from trainhooks.state.public_config import public_config
+from trainhooks.state.stage_lists import as_model
 from trainhooks.state.wrappers import as_stateful
-from trainhooks.tensors.names import walk
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class TrainingState:
     """What a processor saves and loads, given as to ``Run``. A load sets ``progress`` and ``metrics``."""
 
     model: Module
-    """The model, with or without wrappers such as DDP."""
+    """The model, with or without wrappers such as DDP. A list of a rank's pipeline stages is made into one."""
     optimizer: Any = None
     """An optimizer, or a mapping from names to optimizers."""
     lr_scheduler: Any = None
@@ -41,6 +41,7 @@ class TrainingState:
     """The numbers that a save records and a load sets."""
 
     def __post_init__(self) -> None:
+        self.model = as_model(self.model)
         live_state(self)
 
 
@@ -85,10 +86,6 @@ def _checked(state: TrainingState) -> LiveState:
         _named(state.per_rank_components, "per_rank_components"),
         None if state.config is None else public_config(state.config, report=True),
     )
-    if live.optimizers and any(type(part).__name__ == "FullyShardedDataParallel" for _, part in walk(live.model)):
-        raise UsageError(
-            "The optimizer state of FullyShardedDataParallel (FSDP1) cannot be saved. Use fully_shard (FSDP2)."
-        )
     return live
 
 

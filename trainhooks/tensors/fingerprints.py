@@ -35,14 +35,14 @@ from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.lazy_copies import readable
 from trainhooks.errors import UsageError
-from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part
+from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part, on_mesh
 
 _CHUNK_BYTES = 16 << 20
 
 
 def fingerprint(value: object) -> str:
     """The fingerprint of a tensor or of extra state. For a DTensor this is a collective: every rank must call it."""
-    return _fingerprint(value, lambda sharded: sharded.detach().full_tensor())
+    return _fingerprint(value, lambda sharded: on_mesh(sharded).full_tensor())
 
 
 def local_fingerprint(value: object) -> str:

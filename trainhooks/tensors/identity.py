@@ -9,6 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.torch_tensors import local_shard, storage_id
+from trainhooks.compat.training import with_local_part
 from trainhooks.compat.versions import sliced_like
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ def is_dense(value: torch.Tensor) -> bool:
 def local_part(value: Any) -> Any:
     """This rank's shard of a DTensor; any other value as it is."""
     return local_shard(value) if is_dtensor(value) else value
+
+
+def on_mesh(sharded: "DTensor") -> "DTensor":
+    """Fit for a collective: an offloaded shard goes to the mesh's device, since NCCL takes none on the CPU."""
+    return with_local_part(sharded, local_shard(sharded).detach().to(sharded.device_mesh.device_type))
 
 
 def mesh_ranks(sharded: "DTensor") -> Sequence[int]:
@@ -62,5 +68,7 @@ def like(value: Any, receiver: object) -> Any:
         return value
     if value.shape != receiver.shape:
         return value
-    # The slice may be a view of a memory-mapped file, hence the clone.
-    return sliced_like(value.detach(), receiver).clone()
+    sliced: Any = sliced_like(value.detach(), receiver)
+    # The slice may be a view of a memory-mapped file. It is on the mesh's device, and an offloaded receiver is not.
+    place = sliced.device if receiver.is_meta else local_shard(receiver).device
+    return with_local_part(sliced, local_shard(sliced).to(place, copy=True))

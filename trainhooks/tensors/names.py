@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module, ModuleList, Parameter
 
-from trainhooks.compat import deepspeed_objects
+from trainhooks.compat import deepspeed_objects, fsdp1
 from trainhooks.compat.torch_modules import HIDDEN_CHILDREN, WRAPPED_CHILD, buffer_table, child_table, parameter_table
 from trainhooks.compat.torch_modules import metadata_of as metadata_of
 from trainhooks.compat.torch_modules import set_metadata as set_metadata
@@ -17,6 +17,10 @@ TensorT = TypeVar("TensorT", bound=Tensor)
 
 # Unlike "module", these are nobody's choice for the name of a layer.
 _RESERVED = HIDDEN_CHILDREN | {"_orig_mod"}
+
+
+class StageList(ModuleList):
+    """The pipeline stages of one rank. Like a wrapper, it adds nothing to their names."""
 
 
 def _wrapped_child(module: Module | None) -> str | None:
@@ -53,9 +57,9 @@ def unwrap(model: Module) -> Module:
 
 def children(module: Module, prefix: str) -> list[tuple[str, Module]]:
     """The children of the module at `prefix`, each with its unwrapped prefix ("" or a name that ends in a dot)."""
-    wrapped = _wrapped_child(module)
+    wrapped, are_stages = _wrapped_child(module), type(module) is StageList
     return [
-        (prefix if name == wrapped else f"{prefix}{name}.", child)
+        (prefix if name == wrapped or are_stages else f"{prefix}{name}.", child)
         for name, child in child_table(module).items()
         if child is not None
     ]
@@ -88,7 +92,7 @@ def _registered(model: Module, table: Callable[[Module], Mapping[str, TensorT | 
 
 def unwrapped_state_dict(model: Module) -> OrderedDict[str, Any]:
     """`model.state_dict()` as the same model without wrappers would give it, `_metadata` included."""
-    state = model.state_dict()
+    state = fsdp1.state_dict(model)
     rename = path_unwrapper(model)
     result = OrderedDict((rename_owner(name, rename), value) for name, value in state.items())
     if deepspeed_objects.is_in_use():
@@ -119,7 +123,7 @@ def _locate(path: str, known: dict[str, tuple[str, Module | None]]) -> tuple[str
         plain, module = _locate(head, known)
         while (inside := _inside(module)) and _child(module, name) is None:
             module = inside[1]
-        if not inside or inside[0] != name:
+        if type(module) is not StageList and (not inside or inside[0] != name):
             plain = f"{plain}.{name}" if plain else name
         found = known[path] = (plain, _child(module, name))
     return found

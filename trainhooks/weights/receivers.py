@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from trainhooks.compat import fsdp1
 from trainhooks.compat.torch_modules import (
     NormBase,
     buffer_table,
@@ -18,7 +20,6 @@ from trainhooks.compat.torch_modules import (
     has_own_loading,
     has_own_saving,
     parameter_table,
-    run_fsdp2_load_hooks,
     set_metadata,
     unsaved_buffers,
 )
@@ -137,8 +138,11 @@ def fill_derived(model: Module, values: Mapping[str, torch.Tensor], undo: contex
 
 def reshard(model: Module) -> None:
     """Make FSDP2 put its shards back where a forward pass left gathered copies, as it does before torch's load."""
-    for _, module in walk(model):
-        run_fsdp2_load_hooks(module)
+    # Where nobody has imported FSDP, which takes a second, nobody uses it.
+    if kind := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None):
+        for _, module in walk(model):
+            if isinstance(module, kind):
+                module.reshard()
 
 
 def copy_into(receiver: torch.Tensor, value: torch.Tensor) -> None:
@@ -170,8 +174,11 @@ def load_through_hooks(
         for path, _ in module.named_modules(remove_duplicate=False)
         if rename(path) in metadata
     }
-    set_metadata(state, versions)
-    result = module.load_state_dict(state, strict=False) if is_root else Module.load_state_dict(module, state, False)
+    with fsdp1.sharded(module):
+        state = set_metadata(OrderedDict(fsdp1.for_loading(module, state, like)), versions)
+        result = (
+            module.load_state_dict(state, strict=False) if is_root else Module.load_state_dict(module, state, False)
+        )
     if not isinstance(result, tuple):
         return None
     missing, unexpected = ([rename_owner(name, rename) for name in names] for names in result)

@@ -119,7 +119,7 @@ class TrainhooksCallback(Callback):
         ranked = [hook.metric_key for hook in self._hooks if isinstance(hook, BestCheckpointHook)]
         fit = Fit(trainer, ranked, rolls_back=any(isinstance(hook, RollbackHook) for hook in self._hooks))
         run = self._new_run(
-            model=trainer.lightning_module,
+            model=_model_of(trainer),
             optimizer=_named(trainer.optimizers),
             lr_scheduler=_named([config.scheduler for config in trainer.lr_scheduler_configs]),
             components={**self._components, "lightning": fit.state},
@@ -138,6 +138,12 @@ class TrainhooksCallback(Callback):
             raise
         finally:
             self._changes.close()
+
+
+def _model_of(trainer: Trainer) -> Module:
+    """FSDP1's wrapper holds the parameters of the module inside it."""
+    is_fsdp = isinstance(trainer.strategy, module_for(trainer, "pytorch.strategies").FSDPStrategy)
+    return trainer.strategy.model if is_fsdp and trainer.strategy.model is not None else trainer.lightning_module
 
 
 def _named(objects: Sequence[Any]) -> Any:
@@ -176,7 +182,7 @@ def _refuse_unsupported(trainer: Trainer) -> None:
     callbacks, strategies = module_for(trainer, "pytorch.callbacks"), module_for(trainer, "pytorch.strategies")
     if len(_callbacks_of(trainer, TrainhooksCallback)) > 1:
         raise UsageError("A trainer takes one TrainhooksCallback. Give that one all the hooks.")
-    if isinstance(trainer.strategy, (strategies.FSDPStrategy, strategies.DeepSpeedStrategy, strategies.XLAStrategy)):
+    if isinstance(trainer.strategy, (strategies.DeepSpeedStrategy, strategies.XLAStrategy)):
         raise UsageError(
             f"{type(trainer.strategy).__name__} keeps its state where TrainhooksCallback cannot reach it. "
             "Use strategy='ddp', or Lightning's own checkpoints."

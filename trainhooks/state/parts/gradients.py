@@ -11,14 +11,17 @@ from typing import Any
 
 import torch
 
+from trainhooks.compat import fsdp1
 from trainhooks.compat.training import holds_unreduced_gradients, takes_step_hooks, write_count
-from trainhooks.errors import UsageError
+from trainhooks.errors import MismatchError, UsageError
 from trainhooks.formats.trainer_state import RankState
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts.optimizers import Parameters, parameters_of, plain_optimizer
 from trainhooks.tensors.identity import is_dtensor, like, local_part
 from trainhooks.tensors.names import walk
+
+_FLAT = "flat:"
 
 
 class GradientWatch:
@@ -85,7 +88,7 @@ def capture(live: LiveState, parameters: Parameters, ranks: Ranks) -> Gradients:
         pending = fresh and any(value.is_sparse or bool(local_part(value).any()) for value in present.values())
         if ranks.maximum([pending])[0]:
             for name, value in present.items():
-                (found.sharded if is_dtensor(value) else found.own)[name] = value
+                (found.sharded if is_dtensor(value) else found.own)[_key(name, named[name])] = value
         else:
             # After zero_grad(set_to_none=False), an optimizer steps even a parameter that gets no new gradient.
             found.zeros.extend(name for name, value in present.items() if not value.is_sparse)
@@ -93,11 +96,28 @@ def capture(live: LiveState, parameters: Parameters, ranks: Ranks) -> Gradients:
 
 
 def refuse_unreduced(model: torch.nn.Module) -> None:
-    if any(holds_unreduced_gradients(module) for _, module in walk(model)):
+    if any(holds_unreduced_gradients(part) or fsdp1.holds_unreduced_gradients(part) for _, part in walk(model)):
         raise UsageError(
-            "FSDP2 holds gradients that it has not reduced, which cannot be saved. Call step_end, epoch_end "
+            "FSDP holds gradients that it has not reduced, which cannot be saved. Call step_end, epoch_end "
             "and save only after a backward pass with gradient sync on, or leave the sync on throughout."
         )
+
+
+def check_flat(live: LiveState, pending: Iterable[str], path: str, *, resharded: bool) -> None:
+    """FSDP1's gradients are each rank's stretch of a flat parameter, which fits no other job."""
+    named = [item for parameters in parameters_of(live).values() for item in parameters.items()]
+    flat = set() if resharded else {_key(name, value) for name, value in named if fsdp1.is_flattened(value)}
+    has_flat = any(fsdp1.is_flattened(value) for _, value in named)
+    keys = {_key(name, value) for name, value in named}
+    if any(key not in flat if key.startswith(_FLAT) else has_flat and key not in keys for key in pending):
+        raise MismatchError(
+            f"{path} was saved within gradient accumulation, and under FSDP1 its gradients fit only the same wrapping "
+            "on as many ranks. Resume with those, or from a checkpoint at an optimizer step."
+        )
+
+
+def _key(name: str, parameter: torch.Tensor) -> str:
+    return _FLAT + name if fsdp1.is_flattened(parameter) else name
 
 
 def need_averaging(live: LiveState, saved: Sequence[RankState | None]) -> bool:
@@ -122,7 +142,7 @@ def restore(live: LiveState, pending: Mapping[str, torch.Tensor], zeros: Iterabl
     zero = set(zeros)
     for parameters in parameters_of(live).values():
         for name, parameter in parameters.items():
-            gradient, old = like(pending.get(name), parameter), parameter.grad
+            gradient, old = like(pending.get(_key(name, parameter)), parameter), parameter.grad
             if gradient is None and name not in zero:
                 parameter.grad = None
             # A captured graph, and DDP's buckets, go on writing to the tensor that is there.

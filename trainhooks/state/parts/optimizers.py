@@ -14,6 +14,7 @@ from trainhooks.formats.scope import Scope
 from trainhooks.ranks import Ranks
 from trainhooks.state.engine import EngineOptimizer
 from trainhooks.state.live import LiveState, Stateful, label
+from trainhooks.state.parts.flat_optimizers import Unflattened, is_flat
 from trainhooks.state.wrappers import TensorState
 from trainhooks.tensors.identity import identity
 from trainhooks.tensors.names import unwrapped_parameters
@@ -32,7 +33,8 @@ def capture(live: LiveState, ranks: Ranks, scope: Scope) -> dict[str, Any]:
             # Its state_dict is that of the latest consolidation, however old, and only the receiver has one.
             zero.consolidate_state_dict(to=ranks.leader)
         has_state = zero is None or ranks.is_leader
-        states[name] = plain.encode(optimizer.state_dict(), label("optimizer", name), scope) if has_state else {}
+        source = Unflattened(live.model, optimizer) if is_flat(optimizer) else optimizer
+        states[name] = plain.encode(source.state_dict(), label("optimizer", name), scope) if has_state else {}
     return states
 
 

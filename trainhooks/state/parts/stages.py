@@ -150,7 +150,8 @@ def _holding(live: LiveState, snapshot: Snapshot) -> _Holding:
     for path, value in plain.tensors(vars(trainer) | learned):
         if path[0] in learned or is_dtensor(value):
             note(_Role.TRAINER, repr(path), value)
-    found[_Role.TRAINER, "order"] = (), _digest(trainer.optimizer_parameters)
+    numbers = [value for _, value in plain.leaves(learned) if type(value) in (int, float)]
+    found[_Role.TRAINER, "settings"] = (), _digest([trainer.optimizer_parameters, numbers])
     for sampled, tensors in unread.items():
         for key, digest in zip(tensors, digests(list(tensors.values()), sampled=sampled), strict=True):
             found[key] = found[key][0], found[key][1] + digest

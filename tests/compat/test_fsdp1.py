@@ -1,0 +1,28 @@
+"""The private names of FSDP1 and of pipelining. tests/stacks/test_meshes.py holds their meaning, on several ranks."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.pipelining import PipelineStage
+
+from tests.versions import fsdp_on_cpu
+from trainhooks.compat import fsdp1, pipelining
+
+
+@fsdp_on_cpu
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_flat_parameters_and_their_views_are_found(mesh, use_orig_params):
+    inner = nn.Linear(2, 3)
+    model = FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    model(torch.ones(2)).sum().backward()
+    assert all(map(fsdp1.is_flattened, model.parameters()))
+    assert not fsdp1.is_flattened(nn.Linear(1, 1).weight)
+    assert [tensor.numel() for tensor in fsdp1.working_tensors(model)[1:]] == [6, 3]
+    assert not fsdp1.holds_unreduced_gradients(model)
+    assert {name: value.shape for name, value in fsdp1.state_dict(model).items()} == {"weight": (3, 2), "bias": (3,)}
+
+
+def test_a_stage_has_the_methods_that_make_its_trial_passes():
+    assert all(callable(getattr(PipelineStage, name)) for name in pipelining.TRIAL_PASSES)

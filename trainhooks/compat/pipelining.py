@@ -1,0 +1,34 @@
+"""The passes by which a stage of ``torch.distributed.pipelining`` learns its shapes, in a process's first step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn import Module
+
+from trainhooks.compat.patches import replaced
+
+TRIAL_PASSES = ("_prepare_forward_infra", "_prepare_backward_infra")
+
+
+def around_trial_passes(
+    guard: Callable[[Module], contextlib.AbstractContextManager[object]], stack: contextlib.ExitStack
+) -> None:
+    """Run them within ``guard(the stage's module)``. The class is patched, since a run may know only that module."""
+    if (kind := getattr(sys.modules.get("torch.distributed.pipelining"), "PipelineStage", None)) is None:
+        return
+
+    def guarded(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def prepare(stage: Any, *arguments: Any, **keywords: Any) -> Any:
+            with guard(stage.submod):
+                return original(stage, *arguments, **keywords)
+
+        return prepare
+
+    for name in TRIAL_PASSES:
+        stack.enter_context(replaced(kind, name, guarded(getattr(kind, name))))
