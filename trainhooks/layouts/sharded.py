@@ -1,28 +1,28 @@
 """The layout in which every rank writes its shards, into two ``torch.distributed.checkpoint`` folders.
 
-torch's planners decide which rank writes which chunk, and the layout is theirs, so torch's own tools read the result.
+torch's planner says which chunks a rank holds, and the layout is torch's, so its own tools read the result.
 The files go through ``storage`` to be hashed, synced and sent to object stores like any other.
 """
 
 from __future__ import annotations
 
 import io
-import pickle
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 
-from trainhooks.compat.versions import with_version
 from trainhooks.errors import UsageError
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import plain, torch_writer, trainer_state
 from trainhooks.formats.manifest import COPY, MODEL, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import Stage
 from trainhooks.layouts import stages
+from trainhooks.layouts.chunks import Chunk, Placed, own_share, pickled_metadata, remembered
 from trainhooks.layouts.codec import has_own_format, is_overridden
 from trainhooks.layouts.layout import Layout, Written, write_file
 from trainhooks.layouts.side_by_side import side_by_side
@@ -32,9 +32,6 @@ from trainhooks.tensors.health import is_finite
 from trainhooks.tensors.identity import identity, is_dtensor, mesh_ranks
 from trainhooks.tensors.names import metadata_of
 from trainhooks.tensors.subclasses import is_wrapper
-
-if TYPE_CHECKING:
-    from torch.distributed.checkpoint.planner import SavePlan
 
 FOLDERS = {MODEL: ".distcp", TRAINER_STATE: "_trainer_state.distcp"}
 # The trainer state's tree, with a placeholder for each sharded tensor.
@@ -142,33 +139,24 @@ class _Folder:
         from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
         self._snapshot, self._prefix, self._role, self._values = snapshot, prefix, role, values
-        self._places: dict[Any, Any] = {}
+        self._places: list[Placed] = []
         ranks = snapshot.ranks
         # A plain tensor comes from one rank: another's buffers may differ, and are stored with that rank.
         written = stages.written_keys(snapshot) if role == MODEL else ()
         own = {name: value for name, value in values.items() if name in written or is_dtensor(value)}
         self._planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._planner.set_up_planner(own, is_coordinator=ranks.is_leader)
-        local_plans = ranks.gather(ranks.together(self._planner.create_local_plan))
-
-        def plan_all() -> list[SavePlan]:
-            plans, metadata = self._planner.create_global_plan(local_plans)
-            items = metadata.state_dict_metadata
-            order = {name: items[name] for name in (stages.all_keys(snapshot) if role == MODEL else [*values, *items])}
-            self._metadata = with_version(replace(metadata, state_dict_metadata=order), "1.0.0")
-            return plans
-
-        self._plan = ranks.on_leader(plan_all)[ranks.rank]
+        items = ranks.together(self._planner.create_local_plan).items
+        self._items = list(itertools.compress(items, own_share(ranks, role, list(map(Chunk.of, items)))))
 
     def write_part(self, save: Callable[[Mapping[str, Any], BinaryIO], None] | None) -> StoredFile:
         """``save`` is a processor's own way to write a file. It gets this rank's chunks under their keys."""
-        from trainhooks.compat.torch_dcp import StorageInfo
-
         rank = self._snapshot.ranks.rank
 
         def produce(file: BinaryIO) -> None:
             chunks: OrderedDict[str, Any] = OrderedDict()
-            for item in self._plan.items:
+            self._places = []
+            for item in self._items:
                 start, data, key = file.tell(), self._planner.resolve_data(item), item.index.fqn
                 if save is not None:
                     chunks[key] = self._values[key] if isinstance(data, io.BytesIO) else _compact(data)
@@ -176,7 +164,7 @@ class _Folder:
                     file.write(data.getbuffer())
                 else:
                     torch_writer.write(file, _compact(data))
-                self._places[item.index] = StorageInfo(_part_name(rank), start, file.tell() - start)
+                self._places.append((Chunk.of(item), start, file.tell() - start))
             if save is not None and chunks:
                 save(chunks, file)
 
@@ -184,10 +172,18 @@ class _Folder:
 
     def finish(self) -> list[StoredFile]:
         ranks = self._snapshot.ranks
-        places = {index: place for part in ranks.gather(self._places) for index, place in part.items()}
+        keys = (stages.all_keys(self._snapshot) if self._role == MODEL else [*self._values]) if ranks.is_leader else []
+
+        def describe(everyones: list[tuple[list[str], list[Placed]]]) -> bytes:
+            return pickled_metadata(keys, [(_part_name(rank), places) for rank, (_, places) in enumerate(everyones)])
+
+        metadata = remembered(ranks, (self._role, METADATA), (keys, self._places), describe)
         if not ranks.is_leader:
             return []
-        produce = partial(pickle.dump, replace(self._metadata, storage_data=places))
+
+        def produce(file: BinaryIO) -> None:
+            file.write(metadata)
+
         return [self._write(METADATA, self._role, produce), self._write(TORCH_METADATA, COPY, produce)]
 
     def _write(self, name: str, role: str, produce: Callable[[BinaryIO], None], rank: int | None = None) -> StoredFile:
