@@ -10,8 +10,8 @@ SCRIPTED = [sys.executable, str(Path(__file__).with_name("scripted.py"))]
 
 def environment(folder, **more):
     path = os.pathsep.join((str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]))
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1"}
-    return {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "PATH": path, **loopback, **more}
+    own = {"GLOO_SOCKET_IFNAME": "lo", "PET_LOCAL_ADDR": "127.0.0.1", "TMPDIR": str(folder)}
+    return {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "PATH": path, **own, **more}
 
 
 class Launched:

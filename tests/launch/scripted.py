@@ -26,6 +26,9 @@ class Job:
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         self.tell(signals=numbers)
 
+    def again(self):
+        self.report = reports.Report("next", os.getpid(), identity(os.getpid()), [], [], [])
+
     def resume(self, step):
         self.tell(resumed=[int(step), 0])
 

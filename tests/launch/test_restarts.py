@@ -18,6 +18,7 @@ from tests.launch.launching import SCRIPTED
         # torchrun makes a 1 of the 75, and a pipe into tee a 0.
         (["open end:stopped exit:1"], 75, 2),
         (["open end:stopped exit:0", "open end:finished"], 0, 2),
+        (["open end:stopped again open end:failed exit:3"], 3, 2),
         (["open save:1 kill", "open resume:1 save:2 kill", "open resume:2 exit:4"], 4, 3),
         # A job that never resumes saves the same steps again.
         (["open save:5 exit:3"], 3, 2),

@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import time
 
 import pytest
 
@@ -62,10 +61,9 @@ def test_a_save_that_only_precedes_an_error_is_no_progress(inbox, tmp_path):
 def test_the_heart_beats_only_while_training_moves(inbox, tmp_path, monkeypatch):
     monkeypatch.setattr(supervision, "_BEAT_SECONDS", 0.01)
     job, beats = Job(tmp_path / "run"), threading.Semaphore(0)
+    monkeypatch.setattr(os, "utime", lambda path: beats.release())
     with job.open([]) as run:
-        monkeypatch.setattr(os, "utime", lambda path: beats.release())
-        time.sleep(0.1)
-        beats.acquire(blocking=False)
+        assert beats.acquire(timeout=60)
         assert not beats.acquire(timeout=0.2)
         job.step()
         run.step_end()

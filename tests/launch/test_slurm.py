@@ -67,6 +67,7 @@ def test_at_the_time_limit_the_job_is_requeued_without_waiting_for_its_step(laun
         (NEAR_THE_END, "exit:75", 75, REQUEUED),
         (NEAR_THE_END, "exit:3", 0, ""),
         (IN_GRACE, "kill", 75, REQUEUED),
+        ("", "open end:evicted exit:1", 75, REQUEUED),
         (CANCELLED, "kill", 75, ""),
         (NEAR_THE_END, "open end:superseded exit:1", 1, ""),
     ],

@@ -79,7 +79,11 @@ class Attempt:
     def _listen(self) -> None:
         is_alive, new = self._inbox.collect()
         self._told += new
-        self._latest |= {report.run: report for report in new}
+        for report in new:
+            if report.run not in self._latest and not self._passed:
+                # The command has gone on to another run, so the earlier ones no longer say how it ends.
+                self._latest = {key: run for key, run in self._latest.items() if run.is_open}
+            self._latest[report.run] = report
         # What a script does after its training is not ours to time.
         is_done = self._last_ending == "finished" and not self._open_runs()
         before, self._looked = self._looked, time.monotonic()

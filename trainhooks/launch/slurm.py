@@ -60,7 +60,7 @@ class Allocation:
         self._is_requeued = False
 
     def standing(self) -> Standing | None:
-        """None outside a batch job, and where SLURM does not say."""
+        """None outside a batch job. Where SLURM does not say, it counts as running: its requeue is safe anyway."""
         if not self._job:
             return None
         try:
@@ -68,7 +68,7 @@ class Allocation:
             state, batch, preempted, used, left, reason = answer.strip().split(maxsplit=5)
         except (SlurmError, ValueError) as error:
             self._say(f"SLURM does not say how job {self._job} stands: {error}")
-            return None
+            return Standing("RUNNING", True, False, 0, float("inf"), "")
         found = Standing(state, batch != "0", preempted[0].isdigit(), _seconds(used), _seconds(left), reason)
         return found if found.is_batch else None
 
