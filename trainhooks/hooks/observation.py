@@ -9,6 +9,7 @@ from typing import Any
 from trainhooks.formats import plain
 from trainhooks.state.audit.listing import unsaved_attributes
 from trainhooks.state.live import LiveState, label, scope_of
+from trainhooks.state.parts.engine import own_values
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 
@@ -43,6 +44,9 @@ def state_by_key(live: LiveState) -> tuple[dict[str, dict[str, str]], dict[str, 
             states[label(section, name)] = state = plain.encode(owner.state_dict(), name, scope_of(live))
             own = by_key(_without_timings(state))
             keys[_dotted(section, name)] = _by_parameter(own, owner, live) if section == "optimizer" else own
+    if live.engine is not None and live.run.ranks is not None:
+        held = own_values(tensors, live.engine, live.run.ranks)
+        tensors, keys["optimizer"] = held["weights"], keys.get("optimizer", {}) | by_key(held["state"])
     keys["weights"] = {name: fingerprint(value) for name, value in tensors.items() if name not in buffers}
     keys["buffers"] = {name: fingerprint(value) for name, value in tensors.items() if name in buffers}
     return keys, unsaved_attributes(live, states)

@@ -43,7 +43,9 @@ def wrapped_optimizers(optimizer: Any) -> Iterator[Any]:
 
 def _stray_in(item: object) -> str | None:
     if not isinstance(item, Module):
-        return next((f"a {type(inner).__name__}" for inner in wrapped_optimizers(item) if _is_engines(inner)), None)
+        # A scheduler has an optimizer too, but stores nothing of it.
+        within = wrapped_optimizers(item) if hasattr(item, "param_groups") else [item]
+        return next((f"a {type(inner).__name__}" for inner in within if _is_engines(inner)), None)
     if engine := next((part for part in item.modules() if _is_engines(part)), None):
         return f"a {type(engine).__name__}"
     return "ZeRO's parameters" if any(map(deepspeed.is_managed, item.parameters())) else None

@@ -167,4 +167,9 @@ def assert_exact(folder, caplog, stage, *, background=True, **config):
 def warnings_in(caplog):
     ours = [record for record in caplog.records if record.name.startswith("trainhooks")]
     own = [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
-    return [message for messages in from_all(own) for message in messages if "Stopped by" not in message]
+    return [
+        message
+        for messages in from_all(own)
+        for message in messages
+        if not message.startswith(("Stopped by", "Got SIGTERM"))
+    ]

@@ -136,7 +136,7 @@ def test_state_that_does_not_fit_is_refused_with_the_way_out(folder):
         net.head = torch.nn.Linear(5, 3)
         return net
 
-    with pytest.raises(th.MismatchError, match="whether, or in which group, they train.*narrow"):
+    with pytest.raises(th.MismatchError, match="groups or shapes that they train.*narrow"):
         Job(folder / "engine", 3, model=narrow_is_frozen).train(2)
     with pytest.raises(th.MismatchError, match="Shapes differ.*head"):
         Job(folder / "engine", 3, model=wider).train(2)

@@ -1,5 +1,6 @@
 """Kills, damage and the files themselves."""
 
+import contextlib
 import io
 
 import pytest
@@ -8,8 +9,9 @@ import torch
 import trainhooks as th
 from tests.ranks.jobs import from_all
 from tests.ranks.launching import torchrun
+from tests.ranks.test_mirror import RUN, move  # noqa: F401
 from tests.stacks.zero import memory
-from tests.stacks.zero.jobs import BF16, Job, weights_of
+from tests.stacks.zero.jobs import BF16, Job, StopAt, weights_of
 from tests.stacks.zero.test_changes import on_leader
 from tests.training import assert_same, flip_bit, names
 from trainhooks import tools
@@ -20,11 +22,11 @@ from trainhooks.weights import load_weights
 def test_a_rank_that_is_killed_during_a_save_costs_only_that_save(tmp_path):
     killed = torchrun(2, "-m", "tests.stacks.zero.killed", folder := tmp_path / "run")
     assert killed.returncode and "SIGKILL" in killed.stdout, killed.stdout
-    assert list(folder.glob("step_4*")) and "step_4" not in names(folder)
+    assert list(folder.glob("iter_4*")) and "iter_4" not in names(folder)
 
     again = torchrun(2, "-m", "tests.stacks.zero.killed", folder)
     assert again.stdout.count("Exact, from epoch_1.") == 2, again.stdout
-    assert tools.verify(folder).ok and not list(folder.glob("step_4*"))
+    assert tools.verify(folder).ok and not list(folder.glob("iter_4*"))
 
 
 @pytest.mark.ranks(2)
@@ -54,6 +56,19 @@ def test_retention_removes_every_ranks_files_and_the_tools_read_the_rest(folder)
     ]
     on_leader(lambda: tools.export(folder / "epoch_3", folder / "whole.safetensors"))
     assert_same(dict(load_weights(folder / "whole.safetensors")), weights)
+
+
+@pytest.mark.ranks(2)
+def test_the_mirror_carries_the_job_from_one_pair_of_disks_to_another(folder, move):  # noqa: F811
+    config = {"accumulation": 2, **BF16}
+    for disks, stop in [("ab", 2), ("ab", 1), ("cd", 2), ("ba", None)]:
+        move(*disks)
+        with contextlib.suppress(SystemExit):
+            job = Job(RUN, 3, **config).train(2, [StopAt(stop)], mirror=folder / "safe")
+
+    assert job.run.resumed_from.endswith("iter_4")
+    assert_same(job.outcome(), Job(None, 3, **config).train_without_a_run().outcome())
+    assert_same(dict(load_weights(folder / "safe" / "output")), from_all(weights_of(job.engine))[0])
 
 
 class Scrambled(DeepSpeedProcessor):

@@ -22,8 +22,11 @@ def _accelerate_on_cpus(monkeypatch, rank):
     if rank is not None:
         import_deepspeed()
         monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-        # The Trainer takes bf16 on a CPU only with use_cpu, which turns DeepSpeed off.
+        # They take bf16 and gloo on CPUs only with use_cpu, which turns DeepSpeed off.
         monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+        from accelerate import DistributedType, PartialState
+
+        monkeypatch.setattr(PartialState, "_prepare_backend", lambda *_: ("gloo", DistributedType.MULTI_CPU))
 
 
 def as_in_a_new_process():
@@ -34,13 +37,13 @@ def as_in_a_new_process():
 
 
 def with_accelerate(folder, stage, hooks):
-    from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
+    from accelerate import Accelerator, DeepSpeedPlugin
 
     from trainhooks.integrations.accelerate import AcceleratorState
 
     as_in_a_new_process()
     plugin = DeepSpeedPlugin(hf_ds_config=config_for(stage, 2), zero3_init_flag=False)
-    accelerator = Accelerator(deepspeed_plugin=plugin, kwargs_handlers=[InitProcessGroupKwargs(backend="gloo")])
+    accelerator = Accelerator(deepspeed_plugin=plugin)
     assert accelerator.num_processes == 2
     seed_everything(accelerator.process_index)
     optimizer = adamw(model := Net())

@@ -86,12 +86,12 @@ class EngineLoad:
 
     def _check_groups(self) -> None:
         theirs, ours = (
-            {name: place["group"] for name, place in places.items()}
+            {name: (place["group"], place["cut"]["shape"]) for name, place in places.items()}
             for places in (self._stored["places"], self._places)
         )
         if odd := [name for name in theirs | ours if theirs.get(name) != ours.get(name)]:
             raise MismatchError(
-                f"The stored optimizer and this one differ in whether, or in which group, they train {summarise(odd)}. "
+                f"The stored optimizer and this one differ in the groups or shapes that they train: {summarise(odd)}. "
                 f"Build it as it was when saved, {_OR_WEIGHTS}."
             )
 
