@@ -107,7 +107,7 @@ class _Encoder(plain.Encoder):
             set(map(type, chain.from_iterable(rows))) - {str} or TAG in set(chain.from_iterable(rows))
         ):
             return None
-        stored = list(map(kind.copy, rows))
+        stored = list(map(dict.copy, rows) if kind is dict else map(list.copy, rows))
         # A row that nothing else holds cannot be met again, and nobody can tell whether a load has replaced it.
         if max(map(sys.getrefcount, rows)) == _SOLE_HOLDER:
             return stored
@@ -128,7 +128,7 @@ def packed(tree: Any, *, arrays_together: bool = True) -> Any:
         if type(value) is _LongList and value.is_final:
             return value.items
         if type(value) is _LongList or (type(value) is list and len(value) >= LONG and arrays_together):
-            items = value.items if type(value) is _LongList else value
+            items: Any = value.items if type(value) is _LongList else value
             return _pack(items) if arrays_together else _rewritten(items, change, {})
         return None
 

@@ -51,7 +51,7 @@ class UnusualError(Exception):
 def read(path: str, size: int, members: Sequence[zipfile.ZipInfo]) -> Any:
     """What the file holds, with copy-on-write views of it for tensors. No member may be compressed."""
     try:
-        mapping = torch.UntypedStorage.from_file(path, False, size)
+        mapping: Any = torch.UntypedStorage.from_file(path, False, size)
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(mapping).numpy().data
         archive = _Archive(whole, members)
         if archive.content("byteorder") != sys.byteorder.encode():

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,6 +33,7 @@ from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.staging import HostBuffers, NoRoomError
 from trainhooks.saving.tidying import settled
 from trainhooks.state.capture import capture
+from trainhooks.state.collector import collector_paused
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.storage.digest import WriteCancelledError
 from trainhooks.tensors.identity import local_part
@@ -135,7 +135,7 @@ class Saver:
         name = name_for(self._state.progress, epoch_end=order.epoch_end)
         self._witness.before_capture()
         self.order, self.was_dropped = order, False
-        with _collector_paused():
+        with collector_paused():
             pending = self._deferral.begin(
                 order.reasons, may_slip=not (order.epoch_end or order.pinned or order.urgent)
             )
@@ -312,15 +312,3 @@ def _report(saved: Checkpoint, before: list[Record], seconds: float) -> None:
             f" {record.name} is kept as the newest finite checkpoint, and stays in output/." for record in before
         )
         log.warning("Training has diverged: the weights of %s hold NaN or Inf.%s", saved.name, kept)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Capturing many tensors makes enough short-lived objects to set off a full collection in every stall."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
