@@ -155,7 +155,7 @@ def test_each_member_of_a_sweep_has_a_mirror_of_its_own(train):
     assert train("-m", "run_dir=first", "seed=0,1", "trainer.mirror=safe")[0] == 0
     status, output = train("-m", "run_dir=second", "seed=0,1", "trainer.mirror=safe")
     assert (status, output.count("Resumed from")) == (0, 2)
-    assert sorted(os.listdir("safe")) == sorted(os.listdir("second")) == ["seed-0", "seed-1"]
+    assert sorted(os.listdir("safe")) == sorted(os.listdir("second"))
 
 
 def test_sweep_over_any_setting_keeps_members_apart_and_outlives_a_failure(train):

@@ -1,11 +1,16 @@
 """A local run folder with its mirror on a real S3 server."""
 
+import subprocess
+import sys
+
 import pytest
 
 import trainhooks as th
 from tests.saving.test_mirror import SCORES, At, hooks
 from tests.training import Job, StopAt, assert_same, names
 from trainhooks import tools
+
+NEWER = "import sys; from tests.training import Job; Job(sys.argv[1]).train(4, mirror=sys.argv[2])"
 
 
 def test_a_new_machine_carries_on_from_the_bucket(tmp_path, url, requests):
@@ -25,7 +30,7 @@ def test_a_new_machine_carries_on_from_the_bucket(tmp_path, url, requests):
 
 def test_a_job_whose_mirror_was_taken_over_stops_and_changes_nothing_there(tmp_path, url):
     def newer_launch():
-        Job(tmp_path / "b").train(4, hooks(), SCORES, mirror=url)
+        subprocess.run([sys.executable, "-c", NEWER, tmp_path / "b", url], check=True)
         finished.extend(th.list_checkpoints(url))
 
     finished = []
