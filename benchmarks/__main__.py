@@ -8,7 +8,7 @@ import time
 import warnings
 from pathlib import Path
 
-from benchmarks import auditing, growth, memory, python_state, resuming, saving, stepping
+from benchmarks import auditing, growth, memory, python_state, resuming, saving, scaling, stepping
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -16,6 +16,7 @@ BENCHMARKS = {
         *(saving.stall, saving.first_stall, saving.frozen, saving.processor_time, saving.foreground),
         *(resuming.resume, memory.memory, python_state.python_state, stepping.step, stepping.loader),
         *(growth.growth, growth.kept, auditing.audit, stepping.history, saving.end_to_end, saving.trainer),
+        *(scaling.ranks, scaling.thousand),
     )
 }
 

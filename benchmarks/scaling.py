@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import trainhooks as th
-from benchmarks.measure import Row, interleaved, seconds
+from benchmarks.measure import Row, interleaved
 from benchmarks.memory import resident
 from benchmarks.workload import Workload
 from trainhooks import storage
@@ -27,15 +28,20 @@ WIDTH = 1024
 BLOCK = [*[(4096, 4096)] * 4, (11008, 4096), (11008, 4096), (4096, 11008), (4096,), (4096,)]
 
 
-def cost(action):
-    """The peak of this process's memory beyond what it holds before and after, and its processor time."""
+def processor_time(action):
+    start = time.process_time()
+    action()
+    return time.process_time() - start
+
+
+def cost(action, kept=0):
+    """This process's peak of new memory, less the bytes that are ``kept``, and its processor time."""
     dist.barrier()
     # What the allocator has kept would hide what the action takes.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before, start = resident("VmRSS"), time.process_time()
-    kept = action() or 0
-    return resident("VmHWM") - before - kept, time.process_time() - start
+    before, spent = resident("VmRSS"), processor_time(action)
+    return resident("VmHWM") - before - kept, spent
 
 
 def sharded_workload(gigabytes, *, stepped):
@@ -50,6 +56,7 @@ def sharded_workload(gigabytes, *, stepped):
 def one_rank(rank, count, folder, gigabytes, rounds):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", module=r"torch\.distributed")
     dist.init_process_group("gloo", init_method=(folder.absolute() / "meeting").as_uri(), rank=rank, world_size=count)
     costs = {}
 
@@ -61,11 +68,6 @@ def one_rank(rank, count, folder, gigabytes, rounds):
         run.step_end()
         run.save()
         run.wait()
-
-    def resume():
-        run.__enter__()
-        # The optimizer's moments stay, as live state.
-        return 2 * sum(value.to_local().nbytes for value in fresh.model.parameters())
 
     workload = sharded_workload(gigabytes, stepped=True)
     run = new_run("foreground", workload, background=False).__enter__()
@@ -79,7 +81,8 @@ def one_rank(rank, count, folder, gigabytes, rounds):
     run.__exit__(None, None, None)
     fresh = sharded_workload(gigabytes, stepped=False)
     run = new_run("foreground", fresh, background=False)
-    costs["resume"] = cost(resume)
+    # The optimizer's moments are live state, and not extra.
+    costs["resume"] = cost(run.__enter__, 2 * sum(value.to_local().nbytes for value in fresh.model.parameters()))
     run.__exit__(None, None, None)
     dist.destroy_process_group()
     return costs, workload.gigabytes * 1e9 / count
@@ -91,7 +94,7 @@ def ranks(options, counts=(2, 4, 8)):
     context.set_forkserver_preload([__name__, "torch._dynamo", "torch.distributed.fsdp", "trainhooks.formats.dcp"])
     for count in counts:
         (folder := options.folder / str(count)).mkdir(parents=True)
-        jobs = [(rank, count, folder, options.gigabytes / 2, options.rounds) for rank in range(count)]
+        jobs = [(rank, count, folder, options.gigabytes / 3, options.rounds) for rank in range(count)]
         with context.Pool(count) as pool:
             costs, (share, *_) = zip(*pool.starmap(one_rank, jobs, chunksize=1), strict=True)
         rows.append(Row(f"{count} ranks, one's share of the state", share / 1e6, "MB"))
@@ -121,11 +124,11 @@ def our_planning(count, shapes):
     offers = [pickle.dumps(own) for own in held]
     places = [pickle.dumps([(chunk, 1 << 30, 1 << 20) for chunk in own if all(chunk.sizes)]) for own in held]
     del held
-    start = time.perf_counter()
+    start = time.process_time()
     chunks.assign(list(map(pickle.loads, offers)))
     files = [(f"__{rank}_0.distcp", pickle.loads(own)) for rank, own in enumerate(places)]
     metadata = chunks.pickled_metadata([], files)
-    return time.perf_counter() - start, metadata
+    return time.process_time() - start, metadata
 
 
 def torchs_planning(count, shapes):
@@ -139,7 +142,7 @@ def torchs_planning(count, shapes):
 
     plans = [planner.SavePlan(list(map(item, held_by(rank, count, shapes)))) for rank in range(count)]
     theirs = default_planner.DefaultSavePlanner(flatten_state_dict=False)
-    return seconds(lambda: theirs.create_global_plan(plans))
+    return processor_time(lambda: theirs.create_global_plan(plans))
 
 
 def manifest_of(count):
@@ -159,23 +162,23 @@ def committing(manifest, prefix):
     others = []
 
     def write_files(target):
-        others.append(seconds(lambda: [Path(target + file.suffix).touch() for file in manifest.files]))
+        others.append(processor_time(lambda: [Path(target + file.suffix).touch() for file in manifest.files]))
         return manifest
 
-    start = time.perf_counter()
+    start = time.process_time()
     record = commit.commit(prefix, [file.suffix for file in manifest.files], write_files)
-    return time.perf_counter() - start - others[0], seconds(lambda: commit.remove(record))
+    return time.process_time() - start - others[0], processor_time(lambda: commit.remove(record))
 
 
 def thousand(options, count=1024, blocks=32):
-    """The leader of 1,024 simulated ranks"""
+    """The leader of 1,024 simulated ranks: sizes, and processor time"""
     from trainhooks.formats.dcp import read_metadata
 
     manifest, prefix = manifest_of(count), str(options.folder / "iter_1")
     encoded = manifests.encode(manifest)
     trials = {
-        "encode the manifest": lambda: seconds(lambda: manifests.encode(manifest)),
-        "read the manifest": lambda: seconds(lambda: manifests.decode(encoded, "the manifest")),
+        "encode the manifest": lambda: processor_time(lambda: manifests.encode(manifest)),
+        "read the manifest": lambda: processor_time(lambda: manifests.decode(encoded, "the manifest")),
         "commit, with the manifest and the syncs": lambda: committing(manifest, prefix)[0],
         "prune one checkpoint": lambda: committing(manifest, prefix)[1],
     }
@@ -186,6 +189,6 @@ def thousand(options, count=1024, blocks=32):
         *rows,
         Row(f"plan {len(BLOCK) * blocks} tensors, once in a launch", spent, "s"),
         Row("their metadata", len(metadata) / 1e6, "MB"),
-        Row("read it, on each rank", seconds(lambda: read_metadata(io.BytesIO(metadata), METADATA)), "s"),
+        Row("read it, on each rank", processor_time(lambda: read_metadata(io.BytesIO(metadata), METADATA)), "s"),
         Row("plan one block / torch's planner", our_planning(count, BLOCK)[0] / torchs_planning(count, BLOCK), "x"),
     ]

@@ -1,9 +1,11 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import scaling
 from benchmarks.__main__ import main
 
 
@@ -16,6 +18,12 @@ def test_benchmarks_run_against_every_peer_and_clean_up(tmp_path):
         assert f"| {name}" in output
     assert "| added to a save" in output
     assert [path.name for path in tmp_path.iterdir()] == ["chart.svg"]
+
+
+def test_benchmarks_of_many_ranks_run(tmp_path):
+    options = SimpleNamespace(folder=tmp_path, gigabytes=0.01, rounds=1)
+    names = [row.name for row in (*scaling.ranks(options, counts=[2]), *scaling.thousand(options, count=8, blocks=1))]
+    assert {"2 ranks, output/", "2 ranks, resume", "the manifest of 28 files"} <= set(names)
 
 
 @pytest.mark.parametrize(
