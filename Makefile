@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# One more than CI has cores, since many tests wait for a server or a timeout.
+WORKERS := --numprocesses 3 --dist loadfile
 FLOORS := .tools/floors
 DEEPSPEED := .tools/deepspeed
 # Those whose outcome can depend on the versions: what reads and writes files, and what reaches into other libraries.
@@ -18,14 +20,14 @@ demo: .venv/.package
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-stacks: .venv/.stacks $(DEEPSPEED)/.ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/stacks $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(WORKERS) tests/stacks $(ARGS)
 
 # The core tests on the oldest versions that we support. Checkpoints go back and forth between there and .venv.
 test-floors: $(FLOORS)/.ready .venv/.dev
-	OMP_NUM_THREADS=1 OTHER_PYTHON=$(abspath $(BIN))/python $(FLOORS)/bin/python -m pytest --numprocesses 2 --dist loadfile \
+	OMP_NUM_THREADS=1 OTHER_PYTHON=$(abspath $(BIN))/python $(FLOORS)/bin/python -m pytest $(WORKERS) \
 		$(addprefix tests/,$(CORE_TESTS)) $(ARGS)
 
 test-gpu: .venv/.dev

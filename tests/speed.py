@@ -10,6 +10,7 @@ import pytest
 
 MEMORY = "/dev/shm"
 NEEDED_BYTES = 8 << 30
+SHARED_LAUNCHES = ("tests/ranks/", "tests/stacks/zero/")
 _OURS = pytest.StashKey[str]()
 
 
@@ -30,6 +31,18 @@ def pytest_configure(config):
 def pytest_unconfigure(config):
     if folder := config.stash.get(_OURS, None):
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """One worker takes all the tests that share a launch of ranks. A second would only wait for that launch."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByLaunch(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return next(filter(nodeid.startswith, SHARED_LAUNCHES), None) or super()._split_scope(nodeid)
+
+    return ByLaunch(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,15 +17,22 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from tests.ranks.launching import torchrun
+from tests.ranks.launching import finish, start
 
 # Set within the ranks: where they keep their runs and their outcomes.
 ROOT = os.environ.get("RANK_TESTS_ROOT")
 HANG_SECONDS = 120
+# A launch runs hundreds of tests, each within HANG_SECONDS, and the first test to need it waits for them all.
+LAUNCH_SECONDS = 1500
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(count, after=None): run on several processes under torchrun")
+
+
+def pytest_itemcollected(item):
+    if not ROOT and item.get_closest_marker("ranks"):
+        item.add_marker(pytest.mark.timeout(2 * LAUNCH_SECONDS))
 
 
 class Launches:
@@ -47,7 +54,7 @@ class Launches:
             if not file.seek(0, os.SEEK_END):
                 arguments = ["-m", "pytest", "-qs", "--tb=short", "-p", "no:cacheprovider", *self.tests[count]]
                 environment = {"RANK_TESTS_ROOT": str(self.root), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-                done = torchrun(count, *arguments, PYTEST_ADDOPTS="", **environment)
+                done = finish(start(count, *arguments, PYTEST_ADDOPTS="", **environment), LAUNCH_SECONDS)
                 json.dump([done.returncode, done.stdout[-8000:]], file)
             file.seek(0)
             return json.load(file)

@@ -21,9 +21,9 @@ def start(count, *arguments, cwd=REPOSITORY, options=(), **environment):
     )
 
 
-def finish(process):
+def finish(process, seconds=550):
     try:
-        output, _ = process.communicate(timeout=550)
+        output, _ = process.communicate(timeout=seconds)
     finally:
         # torchrun ends its ranks when it is asked to end.
         process.terminate()

@@ -20,7 +20,7 @@ JOBS = {
 
 
 def main(folder):
-    gc.freeze()  # As in conftest.py.
+    gc.freeze()  # As in tests/speed.py.
     build = functools.partial(trainer_for, ddp_backend="gloo")
     assert build(folder).args.world_size == 2
     if dist.get_rank() == 0:
