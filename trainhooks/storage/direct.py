@@ -14,8 +14,6 @@ import queue
 import threading
 import weakref
 
-import numpy as np
-
 # Direct I/O takes whole pages, from a page's start in memory to a page's start in the file.
 PAGE = 4096
 _BLOCK = 4 << 20
@@ -54,6 +52,10 @@ def _never_free_in_children() -> None:
     os.register_at_fork(after_in_child=leak)
 
 
+def _address(writable: memoryview | mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable))
+
+
 def _new_block() -> mmap.mmap:
     try:
         return _spare.pop()
@@ -87,7 +89,7 @@ class DirectWriter:
 
     def borrow(self, data: memoryview, /) -> None:
         """As ``write``, with no copy of aligned pages. They must stay as they are until ``give_back`` has returned."""
-        if len(data) >= _LARGE and not self._filled % PAGE and not np.frombuffer(data, np.uint8).ctypes.data % PAGE:
+        if len(data) >= _LARGE and not (data.readonly or self._filled % PAGE or _address(data) % PAGE):
             self._has_borrowed = True
             while count := min(len(data) - len(data) % PAGE, _BLOCK - self._filled):
                 self._lent[self._filled] = data[:count]
@@ -122,11 +124,11 @@ class DirectWriter:
         self._threads = []
 
     def _put(self, start: int, data: memoryview) -> None:
-        if len(data) < _LARGE:
+        if len(data) < _LARGE or data.readonly:
             self._block[start : start + len(data)] = data
         else:
-            # NumPy lets other threads run meanwhile.
-            np.frombuffer(self._block, np.uint8, len(data), start)[:] = np.frombuffer(data, np.uint8)
+            # This lets other threads run meanwhile.
+            ctypes.memmove(_address(self._block) + start, _address(data), len(data))
 
     def _advance(self, count: int) -> None:
         self._filled += count
