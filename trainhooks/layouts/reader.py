@@ -48,7 +48,9 @@ class Reader:
         mapped: bool = True,
     ) -> None:
         self.record = record
-        self._files, self._sharded = Files(record, stack, mapped=mapped), is_sharded(record)
+        # Parts of the weights are never mapped.
+        self._files = Files(record, stack, mapped=mapped and not parts.is_in_parts(record))
+        self._sharded = is_sharded(record)
         self._read = functools.partial(_read, self._files, codec, trusted=trusted, mapped=mapped)
         self._trainer_suffix = trainer_state_suffix(record)
         # For a rank that holds a part of the model: the keys that it takes, each with its own name for it.

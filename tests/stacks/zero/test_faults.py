@@ -99,7 +99,7 @@ def test_a_format_of_the_users_applies_to_every_part(folder):
 
 @pytest.mark.ranks(3)
 def test_no_rank_holds_more_than_its_share(folder):
-    grown, buffer = memory.measure(folder), 24
+    grown, buffer = memory.measure(folder), 32
 
     assert (folder / "output" / "model.safetensors").stat().st_size > memory.WEIGHTS << 20
     assert grown["save"] < grown["share"] + buffer, grown
