@@ -14,7 +14,7 @@ CORE_TESTS := formats tensors storage weights processors saving tools test_forma
 	state/audit/test_quiet.py $(patsubst %,data_order/test_%.py,random_state resumable through_run workers) \
 	$(patsubst %,compat/test_%.py,ddp_buckets torch_dcp torch_modules torch_tensors training)
 
-.PHONY: demo test test-stacks test-floors test-gpu lint docs bench soak fuzz
+.PHONY: demo test test-stacks test-floors test-cluster test-gpu lint docs bench soak fuzz
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ test-stacks: .venv/.stacks $(DEEPSPEED)/.ready
 test-floors: $(FLOORS)/.ready .venv/.dev
 	OMP_NUM_THREADS=1 OTHER_PYTHON=$(abspath $(BIN))/python $(FLOORS)/bin/python -m pytest $(WORKERS) \
 		$(addprefix tests/,$(CORE_TESTS)) $(ARGS)
+
+# A real SLURM, in namespaces of its own. It needs root, and skips without it.
+test-cluster: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/cluster $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
