@@ -14,18 +14,22 @@ SHARED_LAUNCHES = ("tests/ranks/", "tests/stacks/zero/")
 _OURS = pytest.StashKey[str]()
 
 
-def has_room():
+def _has_room():
     if not os.access(MEMORY, os.W_OK):
         return False
     mount = os.statvfs(MEMORY)
     return mount.f_bavail * mount.f_frsize > NEEDED_BYTES and not mount.f_flag & os.ST_NOEXEC
 
 
+# For ``tempfile``'s ``dir``.
+SCRATCH = MEMORY if _has_room() else None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
     """``tmp_path`` is in memory, where a sync costs nothing. ``--basetemp`` puts it on a disk, and keeps it."""
-    if not config.option.basetemp and "RANK_TESTS_ROOT" not in os.environ and has_room():
-        config.stash[_OURS] = config.option.basetemp = tempfile.mkdtemp(prefix="pytest-", dir=MEMORY)
+    if not config.option.basetemp and "RANK_TESTS_ROOT" not in os.environ and SCRATCH:
+        config.stash[_OURS] = config.option.basetemp = tempfile.mkdtemp(prefix="pytest-", dir=SCRATCH)
 
 
 def pytest_unconfigure(config):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainhooks as th
+from tests.speed import SCRATCH
 from trainhooks.tensors.health import is_finite
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -29,7 +30,7 @@ class Box:
 def round_trip(value, background, processor=th.CheckpointProcessor):
     saved, loaded = Box(), Box()
     saved.value = value
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=SCRATCH) as folder:
         for box in (saved, loaded):
             arguments = {"components": {"box": box}, "background": background, "processor": processor()}
             with th.Run(folder, model=torch.nn.Linear(1, 1), hooks=[], **arguments) as run:
