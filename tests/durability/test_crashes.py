@@ -63,7 +63,7 @@ def test_no_sync_can_be_left_out(campaign, site, function):
             campaign.crash(campaign.setting_aside("plain"), "plain", without=site)
         elif function == "recover":
             campaign.crash_in_recovery(campaign.saving("plain", False), "plain", without=site)
-        elif function == "_update":
+        elif function == "fill":
             # A link syncs the output folder too, so only weights that are written there show both of these.
             campaign.crash(campaign.saving("sharded", False, ("new",)), "sharded", without=site)
         else:
