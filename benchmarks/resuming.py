@@ -1,5 +1,6 @@
 """What a verified resume costs, beside unverified loads."""
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -74,6 +75,8 @@ def trial(name, warm, folder, build, size):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             while warm and file.read(1 << 20):
                 pass
+    # This touches the objects that a forked process shares with its parent, as a real launch has no need to.
+    gc.collect()
     start = time.perf_counter()
     load(workload, folder, lambda: ends.append(time.perf_counter()))
     return ends[0] - start

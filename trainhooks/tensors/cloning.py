@@ -18,7 +18,7 @@ _LARGE = 256 << 10
 _HUGE_PAGE = 2 << 20
 _PIECE = 8 * _HUGE_PAGE
 # More than these only compete for the memory's bandwidth.
-_MAX_THREADS = 16
+_MAX_THREADS = 8
 
 
 def quick_clone(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,9 +44,8 @@ def cloning_on_every_core() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
             if not (_is_large(tensor) and _is_its_bytes(tensor)):
                 return quick_clone(tensor)
             copy = torch.empty_like(tensor)
-            # No cut goes through a huge page.
-            cuts = [0, *range(_PIECE - copy.data_ptr() % _HUGE_PAGE, copy.nbytes, _PIECE), copy.nbytes]
-            pieces.extend(pool.submit(filler.fill, copy, tensor, *ends) for ends in pairwise(cuts))
+            parts = _cut(copy.data_ptr(), 0, copy.nbytes, _PIECE)
+            pieces.extend(pool.submit(filler.fill, copy, tensor, *ends) for ends in parts)
             return copy
 
         yield clone
@@ -70,16 +69,29 @@ class _Filler:
     """
 
     def __init__(self) -> None:
-        self._seconds_a_byte = {True: 0.0, False: 0.0}
+        # The seconds to bring in a huge page, and as many bytes of small ones.
+        self._seconds = {True: 0.0, False: 0.0}
 
     def fill(self, copy: torch.Tensor, source: torch.Tensor, start: int, end: int) -> None:
-        costs, address, size, began = self._seconds_a_byte, copy.data_ptr() + start, end - start, time.thread_time()
-        if is_huge := costs[True] <= costs[False]:
+        to, of = copy.data_ptr(), source.data_ptr()
+        for first, last in _cut(to, start, end, _HUGE_PAGE):
+            self._bring_in(to + first, last - first)
+            # Not copy_, which would start a team of torch's threads for each of ours.
+            ctypes.memmove(to + first, of + first, last - first)
+
+    def _bring_in(self, address: int, size: int) -> None:
+        """With one call, in the place of a fault for each page."""
+        seconds, began = self._seconds, time.thread_time()
+        if is_huge := size == _HUGE_PAGE and seconds[True] <= seconds[False]:
             advise(address, size, HUGE)
-        # One call in the place of a fault for each page.
         advise(address, size, POPULATE_WRITE)
-        if size >= 2 * _HUGE_PAGE:
-            cost = (time.thread_time() - began) / size
-            costs[is_huge] = (3 * (costs[is_huge] or cost) + cost) / 4
-        # Not copy_, which would start a team of torch's threads for each of ours.
-        ctypes.memmove(address, source.data_ptr() + start, size)
+        if size == _HUGE_PAGE:
+            taken = time.thread_time() - began
+            seconds[is_huge] = (3 * (seconds[is_huge] or taken) + taken) / 4
+            # One slow page must not rule its size out for good.
+            seconds[not is_huge] *= 0.99
+
+
+def _cut(address: int, start: int, end: int, step: int) -> Iterator[tuple[int, int]]:
+    """That range of offsets from ``address``, in parts that end where huge pages do."""
+    return pairwise([start, *range(start + step - (address + start) % _HUGE_PAGE, end, step), end])
