@@ -36,7 +36,8 @@ def processor_time(action):
 
 def cost(action, kept=0):
     """This process's peak of new memory, less the bytes that are ``kept``, and its processor time."""
-    dist.barrier()
+    if dist.is_initialized():
+        dist.barrier()
     # What the allocator has kept would hide what the action takes.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
@@ -132,6 +133,7 @@ def our_planning(count, shapes):
 
 
 def torchs_planning(count, shapes):
+    """As ``torch.distributed.checkpoint.save`` has its coordinator do at each save, less the places in the files."""
     from torch.distributed.checkpoint import default_planner, metadata, planner
 
     def item(chunk):
@@ -141,8 +143,8 @@ def torchs_planning(count, shapes):
         return planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
 
     plans = [planner.SavePlan(list(map(item, held_by(rank, count, shapes)))) for rank in range(count)]
-    theirs = default_planner.DefaultSavePlanner(flatten_state_dict=False)
-    return processor_time(lambda: theirs.create_global_plan(plans))
+    sent, theirs = list(map(pickle.dumps, plans)), default_planner.DefaultSavePlanner(flatten_state_dict=False)
+    return processor_time(lambda: pickle.dumps(theirs.create_global_plan(list(map(pickle.loads, sent)))))
 
 
 def manifest_of(count):
@@ -185,10 +187,12 @@ def thousand(options, count=1024, blocks=32):
     rows = [Row(f"the manifest of {len(manifest.files):,} files", len(encoded) / 1e6, "MB", manifests.MAX_BYTES / 1e6)]
     rows += [Row(name, spent, "s") for name, spent in interleaved(trials, options.rounds).items()]
     spent, metadata = our_planning(count, BLOCK * blocks)
+    peak, reading = cost(lambda: read_metadata(io.BytesIO(metadata), METADATA))
     return [
         *rows,
         Row(f"plan {len(BLOCK) * blocks} tensors, once in a launch", spent, "s"),
         Row("their metadata", len(metadata) / 1e6, "MB"),
-        Row("read it, on each rank", processor_time(lambda: read_metadata(io.BytesIO(metadata), METADATA)), "s"),
+        Row("read it, on each rank", reading, "s"),
+        Row("read it, at the peak", peak / 1e6, "MB"),
         Row("plan one block / torch's planner", our_planning(count, BLOCK)[0] / torchs_planning(count, BLOCK), "x"),
     ]
