@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import trainhooks as th
@@ -76,6 +77,15 @@ def test_a_fork_of_a_pipeline_takes_over_its_best(folder):
     KINDS["own_names"](folder / "parent").train(1, hooks, [1])
     KINDS["own_names"](folder / "fork").train(2, [*hooks, th.LoadCheckpointHook(resume_from=folder / "parent")], [1, 0])
     assert_same(*(dict(th.load_weights(folder / name / "output_best")) for name in ("parent", "fork")))
+
+
+@pytest.mark.parametrize(("kind", "step"), [("own_names", 0), ("same_names", 1)])
+def test_zero_redundancy_over_different_models_is_refused_before_any_save(folder, kind, step):
+    job, (group, _) = KINDS[kind](folder), dist.new_subgroups(1)
+    job.optimizer = ZeroRedundancyOptimizer(job.model.parameters(), torch.optim.AdamW, group)
+    with pytest.raises(th.UsageError, match="The ranks hold different models"):
+        job.train(1, [], lr_scheduler=None)
+    assert len(job.seen) == step
 
 
 def test_a_difference_in_one_value_of_one_rank_is_kept(folder, rank):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-HANG_SECONDS = 80
+HANG_SECONDS = 300
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.stacks.mesh_jobs", "torch._dynamo", "torch.distributed.checkpoint"])

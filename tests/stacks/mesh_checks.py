@@ -177,6 +177,7 @@ def through_accelerate(folder):
         def spread(self, model):
             self.every, self.accelerator = 1, accelerate.Accelerator(cpu=True)
             # Accelerate chooses FSDP only where it finds a GPU. Told to, it wraps the model on a CPU all the same.
+            accelerate.PartialState().device = self.accelerator.state.device = CPU
             self.accelerator.state.distributed_type = accelerate.DistributedType.FSDP
             self.accelerator.state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
                 fsdp_version=1, sync_module_states=False, cpu_ram_efficient_loading=False

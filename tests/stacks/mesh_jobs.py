@@ -154,7 +154,12 @@ class Fsdp1(Fsdp2):
         if (self.run.progress.step + 1) % self.every == 0:
             self.optimizer.step()
             self.optimizer.zero_grad()
+            # A validation leaves the root's parameters gathered.
+            with torch.no_grad():
+                self.model(x)
 
     @property
     def moments(self):
-        return fsdp.FullyShardedDataParallel.full_optim_state_dict(self.model, self.optimizer, rank0_only=False)
+        kind, config = fsdp.FullyShardedDataParallel, fsdp.FullOptimStateDictConfig(offload_to_cpu=False)
+        with kind.state_dict_type(self.model, fsdp.StateDictType.FULL_STATE_DICT, optim_state_dict_config=config):
+            return kind.optim_state_dict(self.model, self.optimizer)

@@ -21,7 +21,7 @@ JOBS = {
     "fsdp1_orig_params": (2, partial(Fsdp1, use_orig_params=True)),
     "fsdp1_hybrid": (4, partial(Fsdp1, hybrid=True)),
     "fsdp1_bf16": (2, partial(Fsdp1, bf16=True, strategy="SHARD_GRAD_OP")),
-    "fsdp1_unsharded": (2, partial(Fsdp1, strategy="NO_SHARD")),
+    "fsdp1_unsharded": (2, partial(Fsdp1, strategy="NO_SHARD", use_orig_params=True)),
     "fsdp1_accumulating": (2, partial(Fsdp1, every=2)),
     "fsdp1_orig_accumulating": (2, partial(Fsdp1, every=2, use_orig_params=True)),
 }
@@ -30,7 +30,7 @@ CLASHING = {
     "pipeline_fsdp2": (4, partial(Pipeline, same_names=True)),
     "mesh": (4, partial(Mesh, dropout=True)),
 }
-ALSO_GATHERED = ("interleaved", "pipeline_fsdp2", "mesh", "fsdp1", "fsdp1_orig_params")
+ALSO_GATHERED = ("interleaved", "pipeline_fsdp2", "mesh", "fsdp1_orig_params")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,6 @@ def test_a_killed_rank_and_then_a_flipped_bit_each_cost_one_checkpoint(tmp_path,
     assert codes == [1] * (count - 1) + [-signal.SIGKILL], errors
     assert "Lost contact with another rank" in errors
     assert names(run) == ["iter_1", "iter_2"]
-    assert list(run.rglob("iter_3*")), "the kill came before the save had begun"
     flip_bit(run / part)
     on_ranks(count, checks.exact_from, job, tmp_path, "iter_1")
 

@@ -43,7 +43,7 @@ def holds_unreduced_gradients(module: Any) -> bool:
 def working_tensors(model: Module) -> list[torch.Tensor]:
     """The flat parameters, and their views that stand in the layers. No state dict shares their memory."""
     found = []
-    for flat in _flat_parameters(wrappers(model)):
+    for flat in [wrapper._flat_param for wrapper in wrappers(model) if wrapper._flat_param is not None]:
         places = (*flat._param_infos, *flat._shared_param_infos)
         found += [flat, *(getattr(place.module, place.param_name, None) for place in places)]
     return [tensor for tensor in found if tensor is not None]
@@ -107,10 +107,8 @@ def sharded(model: Module) -> Iterator[list[Any]]:
         fsdp.ShardedStateDictConfig(offload_to_cpu=to_cpu),
         fsdp.ShardedOptimStateDictConfig(offload_to_cpu=to_cpu),
     )
-    # FSDP1 has no shards to give of a unit that it does not shard, or of a parameter without dimensions.
-    if any(wrapper.sharding_strategy == fsdp.ShardingStrategy.NO_SHARD for wrapper in found) or not all(
-        len(shape) for flat in _flat_parameters(found) for shape in flat._shapes
-    ):
+    if any(wrapper.sharding_strategy == fsdp.ShardingStrategy.NO_SHARD for wrapper in found):
+        # Offloaded from a CPU, all of a parameter's moments would come back as views of one buffer.
         whole = {"offload_to_cpu": False, "rank0_only": False}
         settings = (
             fsdp.StateDictType.FULL_STATE_DICT,
@@ -125,10 +123,6 @@ def sharded(model: Module) -> Iterator[list[Any]]:
             yield found
         finally:
             found[0].set_state_dict_type(model, *vars(before).values())
-
-
-def _flat_parameters(found: list[Any]) -> list[Any]:
-    return [wrapper._flat_param for wrapper in found if wrapper._flat_param is not None]
 
 
 def _as_dtensor(value: Any, root: Any) -> Any:

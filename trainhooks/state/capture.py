@@ -56,7 +56,7 @@ def check_savable(
 
     weights, shared = ranks.together(check)
     stages.check_meshes(weights, shared, ranks)
-    stages.check_engine(live, weights, ranks)
+    stages.check_early(live, weights, shared, ranks)
     if live.engine is not None:
         weights = ranks.together(partial(engine.own_values, weights, live.engine, ranks))
     return weights, shared

@@ -16,10 +16,11 @@ from typing import Any
 import torch
 import xxhash
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from trainhooks.errors import UsageError
 from trainhooks.formats import plain
-from trainhooks.formats.trainer_state import Stage, StoredState
+from trainhooks.formats.trainer_state import RankState, Stage, StoredState
 from trainhooks.layouts.snapshot import Snapshot
 from trainhooks.layouts.stages import is_split, renamed, stage_of
 from trainhooks.ranks import Ranks
@@ -28,14 +29,13 @@ from trainhooks.state.parts import optimizers, replicas
 from trainhooks.tensors.digests import digests
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import is_dtensor, mesh_ranks
-from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_state_dict
+from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_buffers, unwrapped_state_dict
 from trainhooks.weights.receivers import survey
 
 log = logging.getLogger(__name__)
 
 Mesh = Sequence[int]
 _TOLD: weakref.WeakKeyDictionary[LiveState, set[str]] = weakref.WeakKeyDictionary()
-_ONE_MODEL_FOR_AN_ENGINE = "The ranks hold different models, and an engine can be saved only where all train one."
 
 
 class _Role(enum.IntEnum):
@@ -77,9 +77,15 @@ def check_meshes(weights: Mapping[str, Any], shared: StoredState, ranks: Ranks) 
     ranks.on_leader(check)
 
 
-def check_engine(live: LiveState, weights: Mapping[str, Any], ranks: Ranks) -> None:
-    if live.engine is not None and ranks.world_size > 1 and not replicas.is_same("\n".join(weights), ranks):
-        raise UsageError(_ONE_MODEL_FOR_AN_ENGINE)
+def check_early(live: LiveState, weights: Mapping[str, Any], shared: StoredState, ranks: Ranks) -> None:
+    """Say what a save would say of ranks that differ. Before a launch has loaded, only their names mean anything."""
+    if ranks.world_size == 1:
+        return
+    if live.built is not None:
+        values = {name: value for name, value in weights.items() if not is_lazy(value)}
+        in_stages(live, Snapshot(values, shared, RankState(), frozenset(unwrapped_buffers(live.model)), ranks))
+    elif not replicas.is_same("\n".join(weights), ranks):
+        _require_plain_optimizers(live, ranks)
 
 
 def in_stages(live: LiveState, snapshot: Snapshot) -> Snapshot:
@@ -95,7 +101,8 @@ def in_stages(live: LiveState, snapshot: Snapshot) -> Snapshot:
     if not stages:
         buffers = replicas.differing_buffers(weights, snapshot.buffers, ranks)
         return replace(snapshot, own=replace(snapshot.own, buffers=buffers))
-    _check_and_tell(live, stages, ranks)
+    _require_plain_optimizers(live, ranks)
+    _tell_of(stages, live, ranks)
     keys = stage_of(stages, ranks.rank)["keys"]
     return replace(
         snapshot,
@@ -115,8 +122,9 @@ def names_of_others(model: Module, ranks: Ranks) -> set[str]:
 
 
 def tell_once(live: LiveState, ranks: Ranks, message: str) -> None:
-    if ranks.is_leader and message not in _TOLD.setdefault(live, set()):
-        _TOLD[live].add(message)
+    """Messages that begin with the same sentence count as one."""
+    if ranks.is_leader and (topic := message.partition(". ")[0]) not in _TOLD.setdefault(live, set()):
+        _TOLD[live].add(topic)
         log.warning("%s", message)
 
 
@@ -209,14 +217,16 @@ def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
 
-def _check_and_tell(live: LiveState, stages: Sequence[Stage], ranks: Ranks) -> None:
-    if live.engine is not None:
-        raise UsageError(_ONE_MODEL_FOR_AN_ENGINE)
-    if ranks.maximum([any(map(optimizers.is_partitioned, live.optimizers.values()))])[0]:
+def _require_plain_optimizers(live: LiveState, ranks: Ranks) -> None:
+    """For ranks that hold different models."""
+    if ranks.maximum([live.engine is not None or any(map(optimizers.is_partitioned, live.optimizers.values()))])[0]:
         raise UsageError(
-            "The ranks hold different models, and a ZeroRedundancyOptimizer can be saved only where all hold the "
-            "same. Use a plain optimizer, or shard each model with fully_shard."
+            "The ranks hold different models, and the state of an engine or a ZeroRedundancyOptimizer can be saved "
+            "only where all train one. Use a plain optimizer, and shard each model with fully_shard if need be."
         )
+
+
+def _tell_of(stages: Sequence[Stage], live: LiveState, ranks: Ranks) -> None:
     if clash := next((key for stage in stages for name, key in stage["keys"].items() if key != name), None):
         message = (
             "The ranks' parameters differ under the same names. Each rank's are saved, and it resumes with them, but "
