@@ -65,16 +65,17 @@ class History(th.Hook):
         self.recent, self.total = state["recent"], state["total"]
 
 
-def train(case, directory, seed, stop=None, wrap=lambda model: model, more=()):
+def train(case, directory, seed, stop=None, wrap=lambda model: model, more=(), mirror=None, keep_last=1):
     seed_everything(seed)
     processor, skipped, loader_type = CASES[case]
     model, history, noise = wrap(Model()), History(), torch.Generator().manual_seed(seed)
     optimizer = torch.optim.SGD([model.weight], lr=0.5, momentum=0.5)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2], 0.5)
     loader = loader_type(Samples(), batch_size=2, shuffle=True)
-    hooks = [th.CheckpointHook(keep_last=1), th.BestCheckpointHook("score"), history, StopAt(stop), *more]
+    hooks = [th.CheckpointHook(keep_last=keep_last), th.BestCheckpointHook("score"), history, StopAt(stop), *more]
     objects = {"model": model, "optimizer": optimizer, "lr_scheduler": scheduler, "components": {"noise": noise}}
-    with th.Run(directory, hooks=hooks, processor=processor(skipped), config={"case": case}, **objects) as run:
+    options = {"processor": processor(skipped), "config": {"case": case}, "mirror": mirror}
+    with th.Run(directory, hooks=hooks, **options, **objects) as run:
         for epoch in run.epochs(3):
             for x in run.batches(loader):
                 model(x + history.total[0] + torch.randint(8, (), generator=noise)).backward()
@@ -98,6 +99,25 @@ def test_format_1_resumes_exactly(tmp_path, case):
     assert versions == [1, 2]
     assert th.load_weights(folder / "output")["tied"].tolist() == EXPECTED[case]
     assert th.load_weights(folder / "output_best")["calls"] == 4
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_format_1_goes_through_a_mirror_to_a_new_machine(tmp_path, case):
+    safe = tmp_path / "safe"
+    with pytest.raises(SystemExit):
+        train(case, shutil.copytree(FIXTURES / case, tmp_path / "first"), seed=1, stop=9, mirror=safe)
+    assert train(case, tmp_path / "second", seed=2, mirror=safe) == EXPECTED[case]
+    assert names(safe) == ["epoch_1", "epoch_3"]
+    assert th.load_weights(safe / "output_best")["calls"] == 4
+
+
+def test_a_new_machine_prunes_the_format_1_checkpoints_that_only_the_mirror_has(tmp_path):
+    safe = shutil.copytree(FIXTURES / "default", tmp_path / "safe")
+    with pytest.raises(SystemExit):
+        train("default", tmp_path / "first", seed=1, stop=9, mirror=safe, keep_last=3)
+    assert "iter_7" in names(safe)
+    assert train("default", tmp_path / "second", seed=2, mirror=safe, keep_last=3) == EXPECTED["default"]
+    assert names(safe) == ["epoch_1", "epoch_2", "iter_9", "epoch_3"]
 
 
 @pytest.mark.parametrize("case", CASES)

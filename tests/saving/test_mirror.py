@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import json
 import logging
 import shutil
 import threading
@@ -248,6 +249,56 @@ def test_a_rollback_holds_on_every_machine(tmp_path, train, safe, asked_of, mach
     job = train(machines[1])
     assert job.run.resumed_from.endswith("iter_7")
     assert_as_unbroken(job, safe, train("reference", mirror=None))
+
+
+class Unloadable(th.CheckpointProcessor):
+    def load_checkpoints(self, *arguments, **options):
+        raise MemoryError
+
+
+@pytest.mark.parametrize("asked_of", ["a", "safe"])
+def test_a_rollback_outlasts_a_launch_that_cannot_load(tmp_path, train, asked_of):
+    train("a", StopAt(8))
+    tools.rollback(tmp_path / asked_of, "epoch_2", skip_batches=1)
+    with pytest.raises(MemoryError):
+        train("a", processor=Unloadable())
+    assert train("a", StopAt(7)).run.resumed_from.endswith("epoch_2")
+
+
+@pytest.mark.parametrize(("asked_of", "on_a", "on_b"), [("a", 7, 10), ("safe", 10, 7)])
+def test_a_launch_that_rolled_back_stands_against_a_further_one(tmp_path, train, asked_of, on_a, on_b):
+    train("a", StopAt(8))
+    tools.rollback(tmp_path / asked_of, "epoch_2", skip_batches=1)
+    train("a", StopAt(on_a), mirror=None)
+    train("b", StopAt(on_b))
+    assert train("a", StopAt(11)).run.resumed_from.endswith("iter_7")
+
+
+def test_the_rollback_of_a_deleted_run_costs_the_mirrors_run_nothing(tmp_path, train):
+    train("a", StopAt(8), mirror=None)
+    tools.rollback(tmp_path / "a", "epoch_2", skip_batches=1)
+    train("a", StopAt(7), mirror=None)
+    for path in [*tmp_path.glob("a/epoch_*"), *tmp_path.glob("a/iter_*")]:
+        path.unlink()
+    train("b", StopAt(4))
+    assert train("a", StopAt(5)).run.resumed_from.endswith("iter_4")
+
+
+@pytest.mark.parametrize(("second", "is_down", "third"), [("a", False, "b"), ("b", False, "a"), ("a", True, "a")])
+def test_a_fork_that_changed_its_parent_keeps_no_best_of_the_first(tmp_path, train, safe, second, is_down, third):
+    def fork(machine, parent, epochs, scores, **arguments):
+        start = th.LoadCheckpointHook(resume_from=tmp_path / parent)
+        return Job(tmp_path / machine).train(epochs, hooks(start), scores, **{"mirror": safe, **arguments})
+
+    train("strong", epochs=2, mirror=None)
+    train("weak", epochs=1, mirror=None)
+    with pytest.raises(IndexError):
+        start = th.LoadCheckpointHook(resume_from=tmp_path / "strong")
+        Job(tmp_path / "a").train(3, [th.BestCheckpointHook("score"), start], [0], mirror=safe)
+    assert names(safe) == ["inherited_epoch_2"]
+    fork(second, "weak", 2, [1, 2, 3], mirror=None if is_down else safe)
+    for folder in (fork(third, "weak", 3, [1, 2, 3]).directory, safe):
+        assert json.loads((folder / "output_best/eval_result.json").read_text()) == {"score": 3}
 
 
 @pytest.mark.parametrize("processor", [th.ShardedProcessor, th.SafetensorsProcessor])

@@ -1,5 +1,6 @@
 """What a preemption or an error does about the save in flight."""
 
+import threading
 import time
 
 import pytest
@@ -8,7 +9,9 @@ import trainhooks as th
 from tests.saving.slow import Stuck, Trickling
 from tests.training import Job, StopAt, assert_same, names
 from trainhooks import storage
+from trainhooks.run import opening
 from trainhooks.saving import flight, saver
+from trainhooks.saving.mirror import mirror
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +59,28 @@ def test_a_stuck_save_does_not_hide_the_jobs_error_and_keeps_the_folder_locked(t
     while storage.is_locked(str(tmp_path)):
         time.sleep(0.01)
     assert names(tmp_path) == []
+
+
+def test_a_save_that_is_stuck_in_its_tidying_does_not_hold_up_the_mirrors_end(tmp_path, monkeypatch, caplog):
+    class StuckLink(Stuck):
+        save_model_state = th.CheckpointProcessor.save_model_state
+
+        def link(self, checkpoint, folder):
+            self.is_linking.set()
+            self.wake.wait(20)
+
+    monkeypatch.setattr(opening, "_LAST_WORDS_SECONDS", 0.1)
+    monkeypatch.setattr(mirror, "_TO_STOP", 0.1)
+    processor, folder = StuckLink(), tmp_path / "run"
+    processor.is_linking = threading.Event()
+    with pytest.raises(ZeroDivisionError), Job(folder).open([], processor=processor, mirror=tmp_path / "safe") as run:
+        run.save()
+        processor.is_linking.wait(60)
+        raise ZeroDivisionError
+    processor.wake.set()
+    assert "The wait for it was given up" in caplog.text
+    while storage.is_locked(str(folder)):
+        time.sleep(0.01)
 
 
 def test_a_slow_save_lands_before_the_jobs_error_is_raised(tmp_path):

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trainhooks.folder.catalogue import Record
+from trainhooks.folder.ownership import latest_origin
 from trainhooks.folder.rollback import Decision
 from trainhooks.formats.manifest import Origin
 from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.requests import is_abort
 from trainhooks.journal.followers import Follower, Followers
-from trainhooks.journal.history import Place, history_at, history_of_parent, launch_that_made
+from trainhooks.journal.history import Place, history_at, history_of_parent, launch_that_made, place_of
 from trainhooks.journal.launches import LaunchLog, is_news
 from trainhooks.journal.lines import Ending, Launched, Row, Saved
 from trainhooks.journal.writer import JournalWriter
@@ -51,6 +52,9 @@ class Recorder:
     def open(self, context: HookContext, past: Past, started: Start, followers: Sequence[Follower]) -> Origin:
         """On the leader, once the launch has loaded what it starts from."""
         origin, records = origin_of_launch(past.store, started, past.launches, past.decision), past.store.records
+        if context.mirror is not None:
+            # The mirror may hold checkpoints of format 1 that this disk never had.
+            origin = replace(origin, adopted=latest_origin(records).adopted or origin.adopted)
         own = next((record for record in records if record.name == origin.resumed_from), None)
         before = launch_that_made(own, past.launches) if own else None
         rows: list[Row] = []
@@ -73,15 +77,22 @@ class Recorder:
         return origin
 
     def open_for_error(self, context: HookContext, past: Past) -> None:
-        """On the leader, for a launch that could not load. It leaves the history as it stands."""
-        origin, before = (
+        """On the leader, for a launch that could not load. The history stands, but for what a rollback has undone."""
+        origin, latest = (
             origin_of_launch(past.store, Start(None, False), past.launches, past.decision),
             past.launches[-1],
         )
-        if origin.run == before.first.run:
-            origin = replace(origin, resumed_from=next((record.name for record in past.store.records[-1:]), None))
-            launched = self._launched(context, past, origin, (before.last.step, before.last.epoch), before)
-            self._journal = JournalWriter(context.directory, launched, (), self._followers.tell)
+        if origin.run != latest.first.run:
+            return
+        own = next((record for record in reversed(past.store.records) if not record.is_inherited), None)
+        before: LaunchLog | None = latest
+        place = latest.last.step, latest.last.epoch
+        if is_news(past.decision, past.launches):
+            # By this place, a mirror or another disk tells which of its checkpoints were gone back on.
+            before, place = (launch_that_made(own, past.launches), place_of(own)) if own else (None, (0, 0))
+        origin = replace(origin, resumed_from=own.name if own else None)
+        launched = self._launched(context, past, origin, place, before)
+        self._journal = JournalWriter(context.directory, launched, (), self._followers.tell)
 
     def _launched(
         self, context: HookContext, past: Past, origin: Origin, place: Place, before: LaunchLog | None

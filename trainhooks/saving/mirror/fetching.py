@@ -43,6 +43,11 @@ def fetch(local: Store, mirror: Store, rules: Retention) -> None:
     copy_journal(files_ahead(there.launches, here.launches), local.directory)
     void = {record.path for record in sides.undone(here.lacking(mirror.records), launches, decision)}
     offered = [record for record in mirror.records if record.path not in void]
+    if local.is_used:
+        disowned = here.disowned(offered)
+        offered = [record for record in offered if record not in disowned]
+    elif not all(record.is_inherited for record in offered):
+        sides.set_aside(local, there.disowned(local.records))
     is_pending = decision is not None and not decision.is_done and is_news(decision, launches)
     _Fetch(local, mirror, offered).run(rules, decision if is_pending else None)
 
@@ -58,11 +63,14 @@ def _latest_decision(here: Side, there: Side) -> rollback.Decision | None:
 
 def _give_up_a_branch(here: Side, there: Side, number: int) -> None:
     """From launch ``number`` on, the run has two histories. One with a rollback stands, else the further one."""
+    # One side may have only the journal of a run whose checkpoints were deleted.
+    is_one_run = here.launches[-1].first.run == there.launches[-1].first.run
 
     def claim(side: Side) -> tuple[bool, tuple[int, ...]]:
-        went_back = side.decision is not None and side.decision.launch >= number
+        began_so = any(item.first.rollback is not None for item in side.launches if item.first.launch >= number)
+        went_back = began_so or (side.decision is not None and side.decision.launch >= number)
         places = [age_order(record)[:3] for record in side.store.records if not record.is_inherited]
-        return went_back, max(places, default=())
+        return went_back and is_one_run, max(places, default=())
 
     loser, winner = (there, here) if claim(here) > claim(there) else (here, there)
     directory = loser.store.directory

@@ -108,16 +108,25 @@ class Mirror:
 
     def wait(self, least: Worth, limit: float = float("inf")) -> None:
         """Return once the mirror has the journal, the outputs, and the checkpoints of this worth. Else raise."""
-        with self.lock:
-            self._waiter = waiter = _Waiter(least)
-            if self._current is not None and self._current not in self._wanted(least):
-                self._cancelled.set()
-            self._due.set()
-        began = time.monotonic()
-        while not waiter.done.wait(_GLANCE) and self._fatal is None:
+        began, waiter = time.monotonic(), _Waiter(least)
+
+        def give_up_if_late() -> None:
             waited = time.monotonic() - began
             if waited > limit or min(waited, activity.idle_seconds()) > _STUCK_SECONDS:
                 raise self._behind(errno.ETIMEDOUT, f"The wait for it was given up after {waited:.0f} s.")
+
+        # A save that is stuck may hold the lock.
+        while not self.lock.acquire(timeout=_GLANCE):
+            give_up_if_late()
+        try:
+            self._waiter = waiter
+            if self._current is not None and self._current not in self._wanted(least):
+                self._cancelled.set()
+            self._due.set()
+        finally:
+            self.lock.release()
+        while not waiter.done.wait(_GLANCE) and self._fatal is None:
+            give_up_if_late()
         if self._fatal is not None:
             raise self._fatal
         if waiter.error is not None:

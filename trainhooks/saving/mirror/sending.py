@@ -45,6 +45,7 @@ class Sender:
         here, there = Side.of(local), Side.of(mirror)
         self._decision = there.decision
         self._undone = sides.undone(here.lacking(mirror.records), here.launches, here.decision)
+        self._undone += here.disowned([record for record in mirror.records if record not in self._undone])
         # The last launch may still be writing. A size of None stands for a file that is known to be there.
         behind = {*files_ahead(here.launches, there.launches), *(p for item in here.launches[-1:] for p in item.paths)}
         self._sizes: dict[str, int | None] = {p: None for item in here.launches for p in item.paths if p not in behind}

@@ -32,6 +32,10 @@ class Side:
         held = {identity(record) for record in self.store.records}
         return [record for record in records if identity(record) not in held]
 
+    def disowned(self, records: Sequence[Record]) -> list[Record]:
+        """Until a fork has saved, it may start again from another parent. ``records`` may have the first one's best."""
+        return self.lacking(records) if all(record.is_inherited for record in records) else []
+
 
 def identity(record: Record) -> tuple[int, bool]:
     """The same for a checkpoint and its copy."""
@@ -39,7 +43,7 @@ def identity(record: Record) -> tuple[int, bool]:
 
 
 def refuse_another_run(here: Store, mirror: str, theirs: Sequence[Record]) -> None:
-    def marks(records: Sequence[Record]) -> set[object]:
+    def marks(records: Sequence[Record]) -> set[int | str | None]:
         # A checkpoint of format 1 names no run, and is known by its time.
         origin = latest_origin(records)
         return {origin.run, *origin.adopted, *(record.manifest.created_ns for record in records)} - {None}
