@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +22,8 @@ from trainhooks.compat.deepspeed_objects import class_names, is_partitioned
 from trainhooks.errors import UsageError
 
 STAGE_1_AND_2, STAGE_3, BF16 = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
+# The `deepspeed` extra has the same.
+RELEASE = (0, 20)
 _COUNTERS = (
     *("global_steps", "global_samples", "skipped_steps", "micro_steps", "_unmanaged_backward_count"),
     *("_is_gradient_accumulation_boundary", "_step_applied", "_global_grad_norm"),
@@ -55,6 +59,7 @@ class Share:
 
 class ZeroEngine:
     def __init__(self, engine: Any) -> None:
+        _check_release(sys.modules["deepspeed"].__version__)
         self.engine, self.zero = engine, engine.optimizer
         self.kind = next(iter(class_names(self.zero)), None)
         if (obstacle := self._obstacle()) is not None:
@@ -179,7 +184,7 @@ class ZeroEngine:
             return
         dummy = torch.zeros(1, requires_grad=True)
         dummy.grad = torch.zeros(1)
-        optimizer.param_groups, optimizer.state = [{**groups[0], "params": [dummy]}], type(state)(dict)  # type: ignore[call-overload]
+        optimizer.param_groups, optimizer.state = [{**groups[0], "params": [dummy]}], type(state)(dict)
         # Without the wrapper that calls the step hooks.
         step = inspect.unwrap(type(optimizer).step)
         try:
@@ -210,6 +215,7 @@ class ZeroEngine:
             "quantized frozen weights": config.zero_quantized_nontrainable_weights,
             "Muon": getattr(zero, "use_muon", False) or any(group.get("use_muon") for group in groups),
             "curriculum learning or random-LTD": engine.data_efficiency_enabled(),
+            "ZenFlow": engine.zenflow,
             "DeepCompile": engine.is_deepcompile_enabled(),
         }
         if feature := next((name for name, is_used in features.items() if is_used), None):
@@ -218,6 +224,15 @@ class ZeroEngine:
         if any(id(parameter) not in own for parameter, *_ in self._places()):
             return "The engine trains a parameter that is not its module's. Register it in the module."
         return None
+
+
+def _check_release(version: str) -> None:
+    """Where the gradients are kept has changed from release to release, and looking in vain would not show."""
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) != RELEASE:
+        raise UsageError(
+            f"DeepSpeedProcessor knows where DeepSpeed {RELEASE[0]}.{RELEASE[1]} keeps its state, and this is "
+            f"{version}. Run `pip install 'trainhooks[deepspeed]'`."
+        )
 
 
 def _partitioned(parameter: Any, partition: int | None = None, base: int = 0) -> Share:

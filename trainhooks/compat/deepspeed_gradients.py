@@ -30,7 +30,7 @@ def form(engine: ZeroEngine) -> str:
 
 def capture(engine: ZeroEngine) -> dict[str, Any] | None:
     """The live tensors. None if the engine has just stepped."""
-    zero, parameters = engine.zero, list(engine.module.parameters())
+    zero, parameters = engine.zero, list[Any](engine.module.parameters())
     if engine.kind == STAGE_3:
         if not zero._offload_boundary_param_ids:
             return None
@@ -66,7 +66,7 @@ def capture(engine: ZeroEngine) -> dict[str, Any] | None:
 
 def restore(engine: ZeroEngine, stored: Mapping[str, Any] | None) -> None:
     """Drop what the engine has accumulated, and copy in ``stored``, which comes from an engine of the same ``form``."""
-    zero, parameters, device = engine.zero, list(engine.module.parameters()), engine.engine.device
+    zero, parameters, device = engine.zero, list[Any](engine.module.parameters()), engine.engine.device
     _drop(engine)
     if stored is None:
         return

@@ -77,3 +77,10 @@ def test_offload_to_nvme_is_refused(folder):
     job.engine.zero_offload_optimizer().device = "nvme"
     with pytest.raises(th.UsageError, match="offload to NVMe"):
         job.open()
+
+
+def test_another_release_is_refused(folder, monkeypatch):
+    job = Job(folder, 2)
+    monkeypatch.setattr(job.deepspeed, "__version__", "0.18.9")
+    with pytest.raises(th.UsageError, match=r"this is 0\.18\.9.*trainhooks\[deepspeed\]"):
+        job.open()
