@@ -48,7 +48,7 @@ class Buckets:
     def of(cls, wrapper: Any) -> Buckets | None:
         """None if they cannot be read: a sparse gradient has yet to come, or the model has lost a parameter."""
         try:
-            with _WithoutCopies():
+            with _WithoutCopies():  # type: ignore[no-untyped-call]
                 found = cls(wrapper, wrapper.reducer._get_zeros_like_grad_buckets())
         except RuntimeError:
             return None
@@ -110,7 +110,7 @@ class _Listening(dist.ProcessGroup):
     """The reducer sends all the numbers with the count of buckets, and then the buckets' lengths."""
 
     def __init__(self) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg,arg-type]
+        super().__init__(0, 1)  # type: ignore[call-arg]
         self.heard: list[list[int]] = []
 
     def broadcast(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
@@ -122,7 +122,7 @@ class _Listening(dist.ProcessGroup):
 
 class _Answering(dist.ProcessGroup):
     def __init__(self, layout: Layout) -> None:
-        super().__init__(0, 1)  # type: ignore[call-arg,arg-type]
+        super().__init__(0, 1)  # type: ignore[call-arg]
         self._answers = iter([[*itertools.chain.from_iterable(layout), len(layout)], list(map(len, layout))])
 
     def broadcast(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
@@ -156,4 +156,4 @@ def _talking_to(wrapper: Any, group: dist.ProcessGroup) -> Iterator[None]:
 def _done(result: Any) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
