@@ -312,6 +312,16 @@ def test_other_layouts_and_a_finished_run_on_a_new_machine(train, safe, processo
     assert (contents(safe / "output"), contents(safe / "output_best")) == outputs
 
 
+def test_a_mirror_that_has_a_rollback_and_lost_its_checkpoints_is_no_fresh_start(tmp_path, train, safe):
+    train("a", StopAt(8))
+    tools.rollback(tmp_path / "a", "epoch_2", skip_batches=1)
+    train("a", StopAt(7))
+    for path in [*safe.glob("epoch_*"), *safe.glob("iter_*")]:
+        path.unlink()
+    with pytest.raises(th.UsageError, match="would not leave out the same batches"):
+        train("b")
+
+
 def test_two_runs_share_no_mirror(train, safe):
     train("a", StopAt(2))
     train("other", StopAt(4), mirror=None)

@@ -37,6 +37,7 @@ class Flight:
     ranks: Ranks
     tolerated: int
     is_abandoned: bool = field(default=False, init=False)
+    _is_stuck: bool = field(default=False, init=False)
 
     @property
     def is_busy(self) -> bool:
@@ -45,14 +46,15 @@ class Flight:
     def ends(self, patience: float) -> bool:
         """Wait. It is cancelled if the ranks are lost, or no file moves for ``patience``. False if it is stuck."""
         began = time.monotonic()
-        while self.is_busy and min(time.monotonic() - began, self.ranks.idle_seconds) < patience:
+        while self.is_busy and not self._is_stuck and min(time.monotonic() - began, self.ranks.idle_seconds) < patience:
             wait([self.outcome], _GLANCE)
         return self.outcome.done() or self.stops()
 
     def stops(self) -> bool:
-        """Cancel it. False if it is stuck."""
+        """Cancel it. False if it is stuck, which is waited for only once."""
         self.cancelled.set()
-        return not wait([self.outcome], _TO_STOP).not_done
+        self._is_stuck = bool(wait([self.outcome], 0 if self._is_stuck else _TO_STOP).not_done)
+        return not self._is_stuck
 
     def failure(self) -> Exception:
         """Why it did not end by itself."""

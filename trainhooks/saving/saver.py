@@ -1,8 +1,7 @@
-"""One save from top to bottom: capture and stage on the training thread, then commit, publish and prune off it."""
+"""A run's saves as the training thread sees them: capture, stage, hand to the writer, and take the result."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import socket
 import time
@@ -10,28 +9,26 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from trainhooks import storage
-from trainhooks.errors import StorageError, UsageError
-from trainhooks.folder.catalogue import Checkpoint, Record
-from trainhooks.folder.commit import NameTakenError
+from trainhooks.errors import StorageError
+from trainhooks.folder.catalogue import Record
 from trainhooks.folder.ownership import name_for
 from trainhooks.folder.retention import best_scores
 from trainhooks.folder.worth import Worth, worth_of
 from trainhooks.formats import plain
 from trainhooks.formats.manifest import Origin
 from trainhooks.formats.trainer_state import StoredState
-from trainhooks.layouts.reader import warn_if_unreadable
 from trainhooks.layouts.snapshot import Occasion, Snapshot
 from trainhooks.processors.processor import layout_of
-from trainhooks.ranks import Ranks, RanksError
+from trainhooks.ranks import Ranks
 from trainhooks.saving.deferral import Deferral
 from trainhooks.saving.flight import Flight, Outcome
-from trainhooks.saving.pending import Pending, TouchedError
+from trainhooks.saving.pending import TouchedError
 from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.staging import HostBuffers, NoRoomError
-from trainhooks.saving.tidying import settled
+from trainhooks.saving.writer import Witness, Writer
 from trainhooks.state.capture import capture
 from trainhooks.state.collector import collector_paused
 from trainhooks.state.training import TrainingState, live_state
@@ -41,7 +38,6 @@ from trainhooks.threads import in_thread
 
 log = logging.getLogger(__name__)
 
-_MAX_VARIANTS = 100
 # How long a job that has an error of its own waits for a save whose files have stopped moving.
 _LAST_PATIENCE = 45.0
 
@@ -56,16 +52,6 @@ class SaveOrder:
     optimizers: bool = True
     tolerated: int = 0
     urgent: bool = False
-
-
-class Witness(Protocol):
-    """Is told of each save: on the training thread, and then twice on the writer's."""
-
-    def before_capture(self) -> None: ...
-
-    def before_commit(self) -> None: ...
-
-    def after_commit(self, record: Record) -> None: ...
 
 
 class Saver:
@@ -84,7 +70,8 @@ class Saver:
         background: bool,
         witness: Witness,
     ) -> None:
-        self._state, self._to, self.origin, self._ranks, self._writer_ranks = state, to, origin, ranks, writer_ranks
+        self._state, self._to, self.origin, self._ranks = state, to, origin, ranks
+        self._writer = Writer(to, origin, writer_ranks, witness)
         self._layout, self._witness = layout_of(to.processor), witness
         # Each rank on this host needs room for its shards. Only torchrun would say how many there are.
         sharers = ranks.gather_all(host := socket.gethostname()).count(host) if self._layout.is_sharded else 1
@@ -96,13 +83,8 @@ class Saver:
         # The save that was started and is yet to be settled.
         self.in_flight: Flight | None = None
         self._failures = 0
-        self._has_saved = False
-        # The prefixes of failed saves, under which the disk may differ from the records.
-        self._unsettled: list[str] = []
         # When the latest save began, on the monotonic clock, and how long it held up the training thread.
         self.started_at = self.stall_seconds = 0.0
-        # How long the latest save that was committed took, from its capture on.
-        self._commit_seconds: float | None = None
 
     @property
     def is_busy(self) -> bool:
@@ -111,7 +93,7 @@ class Saver:
     @property
     def save_seconds(self) -> float | None:
         mirror = self._to.mirror
-        return None if self._commit_seconds is None else self._commit_seconds + (mirror.seconds if mirror else 0)
+        return None if self._writer.seconds is None else self._writer.seconds + (mirror.seconds if mirror else 0)
 
     @property
     def records(self) -> list[Record]:
@@ -146,12 +128,13 @@ class Saver:
             self._deferral.watch(snapshot.trainer.skipped)
         manifest = replace(snapshot.manifest(), origin=replace(self.origin, name=name))
         draft = Record(storage.join(self._to.store.directory, name), manifest)
-        write, outcome = partial(self._write, snapshot, pending, name, order.tolerated), Future[Outcome]()
+        write = partial(self._writer.write, snapshot, pending, name, order.tolerated, self.started_at)
+        outcome = Future[Outcome]()
         if staged is None:
             outcome.set_result(write())
         else:
             outcome = in_thread(write, "save")
-        self.in_flight = Flight(draft, outcome, snapshot.cancelled, self._writer_ranks, order.tolerated)
+        self.in_flight = Flight(draft, outcome, snapshot.cancelled, self._writer.ranks, order.tolerated)
         self.stall_seconds = time.monotonic() - self.started_at
 
     def make_way(self) -> None:
@@ -237,7 +220,7 @@ class Saver:
             replaced=to.store.saved_before_as(name, self.origin),
             best_before=best_scores(to.store.records, to.rules),
         )
-        return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer_ranks, folders=to.folders)
+        return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer.ranks, folders=to.folders)
 
     def _stage(self, snapshot: Snapshot) -> Snapshot | None:
         if self._buffers is None:
@@ -248,67 +231,3 @@ class Saver:
             log.warning("Saving in the foreground from now on: %s.", error)
             self._buffers = None
             return None
-
-    def _write(self, snapshot: Snapshot, pending: Pending, name: str, tolerated: int) -> Outcome:
-        saved, records, began = None, self._to.store.records, time.perf_counter()
-        try:
-            self._writer_ranks.together(pending.finish)
-            self._writer_ranks.together(self._witness.before_commit)
-            saved = self._commit(snapshot, name)
-            self._commit_seconds = time.monotonic() - self.started_at
-            self._witness.after_commit(saved)
-            records = self._to.store.with_added(saved)
-            if self._writer_ranks.is_leader:
-                _report(saved.checkpoint, self._to.store.records[-1:], time.perf_counter() - began)
-                if not self._has_saved:
-                    warn_if_unreadable(saved, self._to.processor)
-            self._has_saved = True
-            records = self._settled(records)
-            return Outcome(self._to.tidy(records, self._writer_ranks), saved)
-        except Exception as error:
-            if tolerated and isinstance(error, StorageError):
-                # The run may go on. If the ranks have lost each other, its next collective says so.
-                with contextlib.suppress(RanksError):
-                    records = self._settled(records)
-            return Outcome(records, saved, error)
-
-    def _commit(self, snapshot: Snapshot, name: str) -> Record:
-        # Where something that is not the run's has the name, a number is added.
-        for number in range(_MAX_VARIANTS):
-            prefix = storage.join(self._to.store.directory, f"{name}-{number}" if number else name)
-            origin = replace(self.origin, name=storage.basename(prefix))
-            named = replace(snapshot, occasion=replace(snapshot.occasion, origin=origin))
-            try:
-                checkpoint = self._writer_ranks.together(partial(self._to.processor.save_checkpoints, named, prefix))
-                return _record_of(checkpoint, snapshot)
-            except (StorageError, WriteCancelledError):
-                self._unsettled.append(prefix)
-                raise
-            except NameTakenError as error:
-                log.warning("Saving under another name. %s", error)
-        raise NameTakenError(f"Every name for {name} is taken by files that trainhooks did not write. Move them away.")
-
-    def _settled(self, records: list[Record]) -> list[Record]:
-        """A failed save may have left debris, or have got past its commit. Find out which, and list what is there."""
-        for prefix in list(self._unsettled):
-            if (found := self._writer_ranks.on_leader(partial(settled, records, prefix))) is not None:
-                records = found
-                self._unsettled.remove(prefix)
-        return records
-
-
-def _record_of(returned: object, snapshot: Snapshot) -> Record:
-    for record in snapshot.committed:
-        if isinstance(returned, Checkpoint) and returned.path == record.path:
-            return record
-    raise UsageError("An override of save_checkpoints must return what super().save_checkpoints() returns.")
-
-
-def _report(saved: Checkpoint, before: list[Record], seconds: float) -> None:
-    size = f"{saved.size / 1e6:.1f} MB" if saved.size >= 1e6 else f"{saved.size / 1e3:.0f} kB"
-    log.info("Saved %s (%s): %s in %.2f s.", saved.path, ", ".join(saved.reasons), size, seconds)
-    if not saved.is_finite and all(record.manifest.finite for record in before):
-        kept = "".join(
-            f" {record.name} is kept as the newest finite checkpoint, and stays in output/." for record in before
-        )
-        log.warning("Training has diverged: the weights of %s hold NaN or Inf.%s", saved.name, kept)

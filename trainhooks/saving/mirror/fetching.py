@@ -50,6 +50,12 @@ def fetch(local: Store, mirror: Store, rules: Retention) -> None:
         sides.set_aside(local, there.disowned(local.records))
     is_pending = decision is not None and not decision.is_done and is_news(decision, launches)
     _Fetch(local, mirror, offered).run(rules, decision if is_pending else None)
+    if not local.is_used and decision is not None and decision.to is not None and decision.skips:
+        raise UsageError(
+            f"The run has been rolled back, and neither {local.directory} nor {mirror.directory} has a checkpoint of "
+            "it since. A fresh start would not leave out the same batches. Start it on its earlier disk, or delete "
+            f"{rollback.NAME} in both."
+        )
 
 
 def _latest_decision(here: Side, there: Side) -> rollback.Decision | None:

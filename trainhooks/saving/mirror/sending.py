@@ -15,7 +15,7 @@ from typing import BinaryIO
 from trainhooks import storage
 from trainhooks.errors import DamageError
 from trainhooks.folder import commit, outputs, rollback
-from trainhooks.folder.catalogue import Record
+from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
 from trainhooks.folder.output_copies import Original, copy_output
 from trainhooks.folder.verify import check
 from trainhooks.journal.lines import paths_by_launch
@@ -60,7 +60,9 @@ class Sender:
         times = {
             record.name: record.manifest.created_ns for record in self.mirror.records if record not in self._undone
         }
-        return [item for item in records if times.get(item.name, -1) < item.manifest.created_ns]
+        return [
+            item for item in records if times.get(item.name.removesuffix(SPARE_SUFFIX), -1) < item.manifest.created_ns
+        ]
 
     def send(self, work: Round, begins: Callable[[Record], None]) -> None:
         """``begins`` is told of each checkpoint before its copy starts."""
