@@ -42,6 +42,15 @@ def has_own_format(codec: Codec | None, role: str) -> bool:
     return codec is not None and all(is_overridden(codec, f"{verb}_{_METHODS[role]}") for verb in ("save", "load"))
 
 
+def refuse_half_a_format(codec: Codec) -> None:
+    """For a layout in which every rank writes some of the weights."""
+    if is_overridden(codec, "save_model_state") != is_overridden(codec, "load_model_state"):
+        raise UsageError(
+            f"{type(codec).__name__} overrides only one of save_model_state and load_model_state, which its "
+            "shards would bypass. Override both, if only to call super(), to apply them to each rank's shards."
+        )
+
+
 def written_only(codec: Codec) -> dict[str, str]:
     """Each role whose files the user's code writes and ours must read, with the end of its methods' names."""
     return {

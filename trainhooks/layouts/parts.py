@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from trainhooks.errors import DamageError, UsageError
+from trainhooks.errors import DamageError
 from trainhooks.folder.catalogue import Record
 from trainhooks.formats import bounded_json, plain, safetensors_file, trainer_state
 from trainhooks.formats.manifest import MAX_DEPTH, MODEL, TRAINER_STATE, StoredFile
@@ -20,7 +20,7 @@ from trainhooks.formats.pieces import Cut, Pieces
 from trainhooks.formats.safetensors_stretches import Stretches
 from trainhooks.formats.window import window
 from trainhooks.layouts.access import Files
-from trainhooks.layouts.codec import has_own_format, is_overridden
+from trainhooks.layouts.codec import has_own_format, refuse_half_a_format
 from trainhooks.layouts.layout import Layout, Written, write_file
 from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
@@ -47,11 +47,7 @@ class PartsLayout(Layout):
 
     def check(self, weights: Mapping[str, Any]) -> None:
         super().check(weights)
-        if is_overridden(self.codec, "save_model_state") != is_overridden(self.codec, "load_model_state"):
-            raise UsageError(
-                f"{type(self.codec).__name__} overrides only one of save_model_state and load_model_state. Override "
-                "both, if only to call super(), to apply them to each rank's part."
-            )
+        refuse_half_a_format(self.codec)
         if not has_own_format(self.codec, MODEL):
             safetensors_file.check(plain.map_tensors(weights, _with_memory))
 

@@ -23,7 +23,7 @@ from trainhooks.formats.manifest import COPY, MODEL, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import Stage
 from trainhooks.layouts import stages
 from trainhooks.layouts.chunks import Chunk, Placed, own_share, pickled_metadata, remembered
-from trainhooks.layouts.codec import has_own_format, is_overridden
+from trainhooks.layouts.codec import has_own_format, refuse_half_a_format
 from trainhooks.layouts.layout import Layout, Written, write_file
 from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
@@ -50,11 +50,7 @@ class ShardedLayout(Layout):
 
     def check(self, weights: Mapping[str, Any]) -> None:
         super().check(weights)
-        if is_overridden(self.codec, "save_model_state") != is_overridden(self.codec, "load_model_state"):
-            raise UsageError(
-                f"{type(self.codec).__name__} overrides only one of save_model_state and load_model_state, which its "
-                "shards would bypass. Override both, if only to call super(), to apply them to each rank's shards."
-            )
+        refuse_half_a_format(self.codec)
         for name, value in weights.items():
             if is_wrapper(value):
                 raise UsageError(

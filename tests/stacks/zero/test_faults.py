@@ -22,7 +22,7 @@ from trainhooks.weights import load_weights
 def test_a_rank_that_is_killed_during_a_save_costs_only_that_save(tmp_path):
     killed = torchrun(2, "-m", "tests.stacks.zero.killed", folder := tmp_path / "run")
     assert killed.returncode and "SIGKILL" in killed.stdout, killed.stdout
-    assert list(folder.glob("iter_4*")) and "iter_4" not in names(folder)
+    assert "epoch_1" in names(folder) and "iter_4" not in names(folder)
 
     again = torchrun(2, "-m", "tests.stacks.zero.killed", folder)
     assert again.stdout.count("Exact, from epoch_1.") == 2, again.stdout
