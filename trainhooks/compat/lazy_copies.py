@@ -57,7 +57,7 @@ def readable(tensor: torch.Tensor) -> memoryview:
     return view
 
 
-def _users(tensor: torch.Tensor) -> tuple[int, int]:
+def _users(tensor: Any) -> tuple[int, int]:
     storage = tensor.untyped_storage()
     return _private._storage_Use_Count(storage_id(storage)), tensor._use_count()
 
