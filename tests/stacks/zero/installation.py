@@ -1,4 +1,7 @@
-"""DeepSpeed lies in a folder of its own, because other libraries behave differently once they can import it."""
+"""DeepSpeed lies in a folder of its own, because other libraries behave differently once they can import it.
+
+``python -m tests.stacks.zero.installation`` compiles its CPU Adam, which takes over a minute. One test needs that.
+"""
 
 import os
 import sys
@@ -19,3 +22,11 @@ def import_deepspeed():
     # It asks whether this CPU is fast at fp16, which is no matter here.
     deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
+
+
+def has_cpu_adam():
+    return any(FOLDER.glob("built/**/cpu_adam.so"))
+
+
+if __name__ == "__main__":
+    import_deepspeed().ops.op_builder.CPUAdamBuilder().load()

@@ -4,7 +4,7 @@ import pytest
 
 import trainhooks as th
 from tests.ranks.jobs import from_all
-from tests.stacks.zero.installation import import_deepspeed
+from tests.stacks.zero.installation import has_cpu_adam, import_deepspeed
 from tests.stacks.zero.jobs import BF16, FP16, OFFLOAD, WARMUP, WIDE_GRADIENTS, Job, assert_exact, weights_of
 from tests.training import assert_same
 from trainhooks.hooks.observation import state_by_key
@@ -48,6 +48,19 @@ def test_three_ranks_sum_in_the_same_order_after_a_resume(folder, caplog, setup)
 
 
 @pytest.mark.ranks(2)
+def test_check_resume_sees_this_ranks_weights_and_moments(folder):
+    job, seen = Job(folder, 3), []
+    with job.open() as run:
+        for batch in run.batches(job.loader):
+            job.step(*batch)
+            seen.append(state_by_key(live_state(run._state))[0])
+
+    for section, key in (("weights", "first.weight"), ("optimizer", "partitions.0.state.exp_avg")):
+        assert len({keys[section][key] for keys in seen}) == 3
+
+
+# Without the marker, so that the launch does not wait for an outcome that is skipped.
+@(pytest.mark.ranks(2) if has_cpu_adam() else pytest.mark.skip("python -m tests.stacks.zero.installation builds it"))
 def test_the_cpu_kernel_of_adam_gets_its_bias_correction_back(folder):
     def cpu_adam(model):
         trained = [value for value in model.parameters() if value.requires_grad]
@@ -58,15 +71,3 @@ def test_the_cpu_kernel_of_adam_gets_its_bias_correction_back(folder):
 
     build(folder).train(6)
     assert_same(build(folder).train(7).outcome(), build(None).train_without_a_run(7).outcome())
-
-
-@pytest.mark.ranks(2)
-def test_check_resume_sees_this_ranks_weights_and_moments(folder):
-    job, seen = Job(folder, 3), []
-    with job.open() as run:
-        for batch in run.batches(job.loader):
-            job.step(*batch)
-            seen.append(state_by_key(live_state(run._state))[0])
-
-    for section, key in (("weights", "first.weight"), ("optimizer", "partitions.0.state.exp_avg")):
-        assert len({keys[section][key] for keys in seen}) == 3
