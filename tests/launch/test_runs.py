@@ -4,16 +4,21 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import pytest
+import torch
 
 import trainhooks as th
 from tests.launch.training import train
 from tests.training import Job, names
+from trainhooks import storage
 from trainhooks.hooks import clouds, time_limit
 from trainhooks.launch import reports
 from trainhooks.launch.attempt import Attempt
-from trainhooks.run import supervision
+from trainhooks.run import lifecycle, supervision
+from trainhooks.saving.mirror import Mirror
+from trainhooks.storage import activity
 
 JOB = [sys.executable, "-m", "tests.launch.training"]
 
@@ -64,10 +69,36 @@ def test_the_heart_beats_only_while_training_moves(inbox, tmp_path, monkeypatch)
     monkeypatch.setattr(os, "utime", lambda path: beats.release())
     with job.open([]) as run:
         assert beats.acquire(timeout=60)
-        assert not beats.acquire(timeout=0.2)
+        while beats.acquire(timeout=0.2):  # Those of the start.
+            pass
+        # As a mirror does behind a step that hangs.
+        for _ in range(10):
+            activity.note()
+            assert not beats.acquire(timeout=0.02)
         job.step()
         run.step_end()
         assert beats.acquire(timeout=60)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Mirror, "fetch"), (lifecycle, "start"), (Mirror, "wait")])
+def test_a_long_wait_for_files_that_move_is_no_hang(inbox, tmp_path, monkeypatch, owner, name):
+    monkeypatch.setattr(supervision, "_BEAT_SECONDS", 0.01)
+    original, beats = getattr(owner, name), []
+
+    def slowly(*arguments):
+        deadline = time.monotonic() + 10
+        while len(beats) < 5 and time.monotonic() < deadline:
+            (tmp_path / "piece").write_bytes(b"piece")
+            storage.read_bytes(str(tmp_path / "piece"), 5)
+            time.sleep(0.005)
+            if inbox.collect()[0]:
+                beats.append(name)
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, slowly)
+    with th.Run(tmp_path / "run", mirror=tmp_path / "mirror", model=torch.nn.Linear(1, 1)) as run:
+        run.step_end()
+    assert len(beats) == 5
 
 
 def test_a_rank_on_a_host_without_the_supervisor_says_nothing(tmp_path, monkeypatch, caplog):

@@ -80,9 +80,10 @@ class Launch:
         context.mirror = mirror
         position.cursor.report = lambda message: findings.tell(message, context.request_error)
         ranks.together(lambda: self._begin_hooks(stack))
-        recorder.supervision.open(stack, position, lambda: recorder.stopped_by)
+        recorder.supervision.open(stack, position, (ranks, writer_ranks), lambda: recorder.stopped_by)
         self.check_savable()
-        self._to = open_folder(context, processor, self._wishes, ranks, stack)
+        with recorder.supervision.awaiting_files():
+            self._to = open_folder(context, processor, self._wishes, ranks, stack)
         self.pitfalls = Pitfalls(live, speaks=ranks.is_leader)
         self.pitfalls.check_objects(stages.hooks)
         self.pitfalls.check_devices()
@@ -90,7 +91,8 @@ class Launch:
             self.pitfalls.check_folder(mirror or directory)
         else:
             self._check_start(self._wishes.start or StartPolicy())
-        started, origin = self._start(stack)
+        with recorder.supervision.awaiting_files():
+            started, origin = self._start(stack)
         context.run_id = origin.run
         if self._to.mirror is not None and ranks.is_leader:
             self._to.mirror.start()
@@ -152,7 +154,8 @@ class Launch:
         with self.recorder.saving():
             self._to.complete(self._ranks)
         if self._wishes.restore_best is not None:
-            self._restore_best(self._wishes.restore_best)
+            with self.recorder.supervision.awaiting_files():
+                self._restore_best(self._wishes.restore_best)
         for call in self._wishes.last_calls:
             self._ranks.together(call)
 

@@ -125,7 +125,8 @@ class Recorder:
         """Counts the time for which saving holds up the training thread."""
         is_outermost, self._is_saving, began = not self._is_saving, True, time.monotonic()
         try:
-            yield
+            with self.supervision.awaiting_files():
+                yield
         finally:
             self._is_saving = not is_outermost
             if is_outermost and self._journal is not None:

@@ -9,7 +9,8 @@ import os
 import secrets
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainhooks.hooks import clouds, time_limit
 from trainhooks.launch import reports
 from trainhooks.launch.processes import identity
 from trainhooks.launch.reports import Ending, Report
+from trainhooks.ranks import Ranks
 from trainhooks.run.position import LoopPosition
 from trainhooks.state.secrets import without_secrets
 from trainhooks.storage.lock import TakenOverError
@@ -40,10 +42,16 @@ class Supervision:
         self._handlers = {number: signal.getsignal(number) for number in _SIGNALS}
         self._report: Report | None = None
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._work = 0
+        self._work = self._waits = 0
         self._has_warned = False
 
-    def open(self, stack: contextlib.ExitStack, position: LoopPosition, stopped_by: Callable[[], str | None]) -> None:
+    def open(
+        self,
+        stack: contextlib.ExitStack,
+        position: LoopPosition,
+        groups: Sequence[Ranks],
+        stopped_by: Callable[[], str | None],
+    ) -> None:
         if not os.path.exists(self._path):
             return
         heeded = [int(number) for number, before in self._handlers.items() if signal.getsignal(number) is not before]
@@ -53,7 +61,9 @@ class Supervision:
         self._report = Report(secrets.token_hex(8), os.getpid(), str(identity(os.getpid())), heeded, [], [])
         self._tell(dumps_stacks=dumps_stacks)
         stack.push(lambda kind, error, trace: self.note_ending(error, stopped_by(), is_open=False))
-        heart = threading.Thread(target=self._keep_beating, args=(position,), name="trainhooks-launch", daemon=True)
+        heart = threading.Thread(
+            target=self._keep_beating, args=(position, groups), name="trainhooks-launch", daemon=True
+        )
         heart.start()
         stack.callback(heart.join)
         stack.callback(self._closed.set)
@@ -61,6 +71,15 @@ class Supervision:
     def note_work(self) -> None:
         """For progress that the counters of steps and batches do not show."""
         self._work += 1
+
+    @contextlib.contextmanager
+    def awaiting_files(self) -> Iterator[None]:
+        """Only here is a file that moves progress: a mirror may go on copying and retrying behind a step that hangs."""
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._waits -= 1
 
     def note_resumed(self, step: int, epoch: int) -> None:
         self._tell(resumed=[step, epoch])
@@ -88,11 +107,13 @@ class Supervision:
                     log.warning("trainhooks launch cannot be told how the run is doing: %s", error)
                 self._has_warned = True
 
-    def _keep_beating(self, position: LoopPosition) -> None:
+    def _keep_beating(self, position: LoopPosition, groups: Sequence[Ranks]) -> None:
         """This thread outlives a step or a collective that hangs, so it beats only when training has moved."""
-        before = None
+        before, looked = None, time.monotonic()
         while not self._closed.wait(_BEAT_SECONDS):
-            if (now := (position.progress, self._work)) != before:
+            since, looked = looked, time.monotonic()
+            files_moved = self._waits and any(ranks.idle_seconds < looked - since for ranks in groups)
+            if (now := (position.progress, self._work)) != before or files_moved:
                 before = now
                 with contextlib.suppress(OSError):
                     os.utime(self._path)
