@@ -5,10 +5,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import trainhooks as th
-from tests.ranks.jobs import Replicated, Tied, bare, from_all
+from tests.ranks.jobs import Replicated, Tied, bare, from_all, mesh
 from tests.training import StopAt, assert_same
 
 pytestmark = pytest.mark.ranks(2)
@@ -21,6 +22,17 @@ class Named(nn.Sequential):
     def __init__(self):
         super().__init__()
         self.add_module(f"layers{dist.get_rank()}", Tied())
+
+
+class Dropping(nn.Sequential):
+    """Each rank draws its own dropout, so under tensor parallelism the last bias is no replica for long."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 6), nn.Linear(6, 2), nn.Dropout(0.5))
+
+
+def tensor_parallel(model):
+    return parallelize_module(model, mesh(), {"0": ColwiseParallel(), "1": RowwiseParallel()})
 
 
 class Drifting(Replicated):
@@ -45,6 +57,7 @@ KINDS = {
     "same_names": lambda directory: Replicated(directory, wrap=bare),
     "own_names": lambda directory: Replicated(directory, wrap=bare, model=Named),
     "drifting": Drifting,
+    "replicated_shards": lambda directory: Replicated(directory, model=Dropping, wrap=tensor_parallel),
     "own_moments": OwnMoments,
 }
 

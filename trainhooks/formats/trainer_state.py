@@ -43,6 +43,7 @@ class RankState:
     same_objects: Sequence[Any] = ()
     views: Sequence[Any] = ()
     stage: Mapping[str, Any] | None = None
+    drifted: Sequence[Any] = ()
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from trainhooks.state.frozen_base import CheckLater
 from trainhooks.state.live import LiveState, label, scope_of
 from trainhooks.state.parts import (
     buckets,
+    drift,
     engine,
     flat_optimizers,
     gradients,
@@ -98,7 +99,8 @@ def capture(
     for name in skipped:
         del weights[name]
     buffers = frozenset(unwrapped_buffers(live.model))
-    snapshot = stages.in_stages(live, Snapshot(weights, replace(shared, skipped=skipped), own, buffers, ranks))
+    snapshot = Snapshot(weights, replace(shared, skipped=skipped), own, buffers, ranks)
+    snapshot = stages.in_stages(live, drift.with_drifted(live, snapshot))
     return snapshot if live.engine is None else ranks.together(partial(engine.in_parts, snapshot, live.engine))
 
 

@@ -17,7 +17,7 @@ from trainhooks.ranks import Ranks
 from trainhooks.state.fitting import Fit, fitted
 from trainhooks.state.live import LiveState, Stateful, label, scope_of
 from trainhooks.state.object_loader import ObjectLoader
-from trainhooks.state.parts import buckets, gradients, model, optimizers, platform, replicas
+from trainhooks.state.parts import buckets, drift, gradients, model, optimizers, platform, replicas
 from trainhooks.state.parts.engine_loading import EngineLoad
 from trainhooks.state.public_config import config_changes
 from trainhooks.state.settings.steering import Steering
@@ -80,7 +80,8 @@ class Restore:
         live, ranks = self.live, self.ranks
         self._caveats += [f"the checkpoint lacks {name}" for name in lacking]
         own = ranks.together(lambda: _own_state(stored, live, ranks, self.path))
-        weights = set_metadata(OrderedDict({**weights, **plain.decode(own.buffers)}), metadata_of(weights))
+        drifted = ranks.together(lambda: drift.restore(live, weights, stored, own) if own.drifted else {})
+        weights = set_metadata(OrderedDict({**weights, **drifted, **plain.decode(own.buffers)}), metadata_of(weights))
         restore_found = ranks.together(lambda: live.run.audit.read(stored, own, self.path) if live.run.audit else list)
         steering = ranks.together(lambda: Steering(live, live.settings, stored) if live.settings else None)
         with self.undo:
@@ -199,6 +200,7 @@ def _own_state(stored: StoredState, live: LiveState, ranks: Ranks, path: str) ->
         own = replace(
             own, position=first.position, zero_gradients=first.zero_gradients, buffers={}, ddp_syncs_buffers=()
         )
+        own = replace(own, drifted=())
         # The model's tensors are those of the first rank now.
         own = replace(own, changed_tensors={**own.changed_tensors, "model": first.changed_tensors.get("model", {})})
     if needs_every_rank(stored, live, ranks):

@@ -34,6 +34,11 @@ def digests(tensors: Sequence[torch.Tensor], *, sampled: bool) -> list[str]:
     return found
 
 
+def digest_of(value: object) -> str:
+    """Of plain values that print alike in every process."""
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())
+
+
 def word_sum(tensor: torch.Tensor) -> torch.Tensor:
     """The sum of a tensor's bytes, taken as the widest integers that fit. Any device computes it alike, in place."""
     data = _bytes(tensor.detach().reshape(-1))

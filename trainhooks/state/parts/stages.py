@@ -14,7 +14,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import xxhash
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
@@ -26,7 +25,7 @@ from trainhooks.layouts.stages import is_split, renamed, stage_of
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts import optimizers, replicas
-from trainhooks.tensors.digests import digests
+from trainhooks.tensors.digests import digest_of, digests
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import is_dtensor, mesh_ranks
 from trainhooks.tensors.names import metadata_of, set_metadata, unwrapped_buffers, unwrapped_state_dict
@@ -159,7 +158,7 @@ def _holding(live: LiveState, snapshot: Snapshot) -> _Holding:
         if path[0] in learned or is_dtensor(value):
             note(_Role.TRAINER, repr(path), value)
     numbers = [value for _, value in plain.leaves(learned) if type(value) in (int, float)]
-    found[_Role.TRAINER, "settings"] = (), _digest([trainer.optimizer_parameters, numbers])
+    found[_Role.TRAINER, "settings"] = (), digest_of([trainer.optimizer_parameters, numbers])
     for sampled, tensors in unread.items():
         for key, digest in zip(tensors, digests(list(tensors.values()), sampled=sampled), strict=True):
             found[key] = found[key][0], found[key][1] + digest
@@ -177,7 +176,7 @@ def _resolved(holdings: Sequence[_Holding]) -> list[dict[tuple[_Role, str], str]
 
     def of(key: tuple[_Role, str], mesh: Mesh, own: str) -> str:
         if mesh and (key, mesh) not in whole:
-            whole[key, mesh] = _digest([holdings[rank][key][1] for rank in mesh])
+            whole[key, mesh] = digest_of([holdings[rank][key][1] for rank in mesh])
         return whole[key, mesh] if mesh else own
 
     return [{key: of(key, *value) for key, value in holding.items()} for holding in holdings]
@@ -188,7 +187,7 @@ def _plan(held: Sequence[Mapping[tuple[_Role, str], str]], leader: int) -> tuple
 
     def summary(rank: int, counts: Callable[[_Role], bool]) -> str:
         items = [(key, value if counts(key[0]) else "") for key, value in held[rank].items()]
-        return _digest(sorted(item for item in items if counts(_Role.TRAINER) or item[0][0] is not _Role.TRAINER))
+        return digest_of(sorted(item for item in items if counts(_Role.TRAINER) or item[0][0] is not _Role.TRAINER))
 
     groups: dict[str, list[int]] = {}
     for rank in sorted(range(len(held)), key=lambda rank: rank != leader):
@@ -211,10 +210,6 @@ def _plan(held: Sequence[Mapping[tuple[_Role, str], str]], leader: int) -> tuple
     keys = {rank: stage["keys"] for stage in stages for rank in stage["ranks"]}
     own = [[name for name in own if own[name] != stored[keys[rank][name]]] for rank, own in enumerate(weights)]
     return stages, own
-
-
-def _digest(value: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(value).encode())
 
 
 def _require_plain_optimizers(live: LiveState, ranks: Ranks) -> None:
