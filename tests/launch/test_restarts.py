@@ -32,6 +32,12 @@ def test_the_job_is_started_again_while_it_makes_checkpoints(launch, plans, stat
     assert (job.status(), job.starts) == (status, starts), job.read("log")
 
 
+@pytest.mark.parametrize(("plan", "is_told"), [("open kill", True), ("open end:finished", False)])
+def test_a_crash_that_a_pipe_hides_is_told(launch, plan, is_told):
+    job = launch("sh", "-c", '"$@" | cat', "sh", *SCRIPTED, plan)
+    assert (job.status(), "pipefail" in job.read("log")) == (0, is_told)
+
+
 def test_a_job_that_is_silent_before_any_run_opens_is_ended_even_if_it_exits_well(launch):
     job = launch("--max-restarts=0", "--hang-minutes=0.005", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
     assert job.status() == 137

@@ -21,6 +21,12 @@ def test_a_signal_before_the_run_is_open_ends_the_job_with_75(launch):
     assert (job.status(), job.starts) == (75, 1)
 
 
+def test_a_script_that_answers_the_signal_with_0_has_not_finished(launch):
+    job = launch("sh", "-c", "trap 'exit 0' TERM; : > ready; while :; do sleep 0.02; done")
+    job.signal_when_ready(signal.SIGTERM)
+    assert job.status() == 75
+
+
 def test_a_run_that_opens_after_the_signal_gets_it_then(launch):
     job = launch(*SCRIPTED, "ignore:SIGUSR1 wait:go open listen end:evicted exit:75")
     job.signal_when_ready(signal.SIGUSR1)

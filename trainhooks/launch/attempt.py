@@ -143,7 +143,11 @@ class Attempt:
         by_ending = {run.ending: run for run in reversed(self._latest.values())}
         if run := by_ending.get("superseded"):
             return status or 1, "superseded", "Another job has taken over the run's folder"
-        if status == 0 and self._last_ending not in _SAVED:
+        # A script's own handler may answer a signal with 0, before it has trained at all.
+        is_cut_short = self._was_training is not None and self._last_ending != "finished"
+        if status == 0 and self._last_ending not in _SAVED and not is_cut_short:
+            if self._told and self._last_ending != "finished":
+                self._say("The job exited with 0, but its run did not finish. If a pipe hid a crash, set -o pipefail.")
             return 0, "finished", "The job has finished"
         if is_hung:
             return status, "failed", "The job hung"
@@ -151,4 +155,5 @@ class Attempt:
             if run := by_ending.get(ending):
                 return os.EX_TEMPFAIL, ending, f"The job was stopped by {run.cause}"
         cause = f" ({run.cause})" if (run := by_ending.get("failed")) else ""
-        return status, "stopped" if status == os.EX_TEMPFAIL else "failed", f"The job exited with {status}{cause}"
+        ending = "stopped" if status == os.EX_TEMPFAIL else "failed"
+        return status or 1, ending, f"The job exited with {status}{cause}"
