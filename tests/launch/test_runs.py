@@ -69,8 +69,7 @@ def test_the_heart_beats_only_while_training_moves(inbox, tmp_path, monkeypatch)
     monkeypatch.setattr(os, "utime", lambda path: beats.release())
     with job.open([]) as run:
         assert beats.acquire(timeout=60)
-        while beats.acquire(timeout=0.2):  # Those of the start.
-            pass
+        assert not all(beats.acquire(timeout=0.2) for _ in range(1000))  # Those of the start come to an end.
         # As a mirror does behind a step that hangs.
         for _ in range(10):
             activity.note()
