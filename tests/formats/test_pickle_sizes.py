@@ -23,6 +23,9 @@ def test_a_sound_pickle_passes_until_its_last_byte_is_cut_off(protocol):
         (b"\x80\x02\x82\x01.", "extension code"),
         (b"}p16777216\n.", "memo index"),
         (b"\x80\x05\x96\x00\x00\x00\x01\x00\x00\x00\x00.", "only 1 remain"),
+        # The unpickler drops the two bytes that are left of the frame, and so finds a memo index within the string.
+        (b"\x80\x04\x95\x03" + bytes(7) + b"J\0\0\0\0C\x06r\0\0\0\x01..", "end of its frame"),
+        (b"\x80\x04\x95\x0a" + bytes(7) + b"\x95\x02" + bytes(7) + b"NN.", "end of its frame"),
     ],
     ids=lambda value: value if isinstance(value, str) else len(value),
 )

@@ -39,3 +39,8 @@ def test_a_list_that_is_stored_in_billions_of_places_is_decoded_once():
 def test_a_malformed_record_is_refused(record):
     with pytest.raises(FormatError, match="cannot be read"):
         decode(record)
+
+
+def test_one_stored_byte_cannot_stand_for_many():
+    with pytest.raises(FormatError, match="any number"):
+        decode({TAG: "bytes", "data": torch.zeros(1, dtype=torch.uint8).expand(1 << 20)})

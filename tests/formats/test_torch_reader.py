@@ -98,3 +98,16 @@ def test_no_tensor_reaches_past_its_record(tmp_path, count, cause):
 
     with pytest.raises(torch_reader.UnusualError, match=cause):
         quickly(with_pickle(written(tmp_path / "a.pth", torch.ones(0x4D)), widened))
+
+
+def test_a_pickle_cannot_make_a_function_call_itself(tmp_path):
+    calls_itself = b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nq\0(h\0)NNtb)R."
+    with pytest.raises(FormatError):
+        as_ours(with_pickle(written(tmp_path / "a.pth", []), lambda _: calls_itself))
+
+
+def test_an_offset_that_wraps_around_is_refused(tmp_path):
+    offset = b"\x8a\x08" + (2**62 - 1000).to_bytes(8, "little")
+    path = written(tmp_path / "a.pth", torch.ones(4))
+    with pytest.raises(torch_reader.UnusualError, match="starts after"):
+        quickly(with_pickle(path, lambda pickled: pickled.replace(b"QK\0", b"Q" + offset)))

@@ -5,7 +5,7 @@ import io
 import pickletools
 import re
 
-_LOOKED_AT = ("LONG_BINPUT", "STOP", "EXT1", "EXT2", "EXT4")
+_LOOKED_AT = ("LONG_BINPUT", "STOP", "FRAME", "EXT1", "EXT2", "EXT4")
 _SHORT_TEXT = 64
 
 
@@ -36,11 +36,17 @@ def check(pickled: bytes) -> None:
 
     The unpickler makes room for every index below the one that it is given, so five damaged bytes can cost 64 GiB.
     An extension code is refused too: the unpickler may answer one from a cache, without asking ``find_class``.
+    So is an operation that crosses a frame's end, after which the unpickler would read other operations than these.
     """
     stream, harmless = io.BytesIO(pickled), _harmless(min(len(pickled) >> 16, 256) or 1)
-    while skipped := harmless.match(pickled, stream.tell()):
-        stream.seek(skipped.end())
+    frame_end = 0
+    while skipped := harmless.match(pickled, stream.tell(), frame_end if stream.tell() < frame_end else len(pickled)):
+        start = stream.seek(skipped.end())
         op, argument, _ = next(pickletools.genops(stream))
+        if start < frame_end and (stream.tell() > frame_end or op.name == "FRAME"):
+            raise ValueError("an operation crosses the end of its frame")
+        if op.name == "FRAME":
+            frame_end = min(stream.tell() + int(argument or 0), len(pickled))
         if op.name == "STOP":
             return
         if op.name.startswith("EXT"):

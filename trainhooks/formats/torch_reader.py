@@ -108,8 +108,9 @@ class _Unpickler(pickle.Unpickler):
             "torch.Size": torch.Size,
             "torch._utils._rebuild_tensor_v2": partial(_tensor, self._unused),
         }
-        # A pickle can set attributes on whatever it is given, so it gets nothing that outlasts this load.
-        return partial(makers[full_name])
+        # A pickle can set the state of whatever it is given: it could change a class, or have a partial call itself
+        # until the C stack overflows. A method of a built-in type has no state to set.
+        return makers[full_name].__call__
 
     def persistent_load(self, identity: Any) -> _Storage:
         _, dtype, key, _, count = identity
@@ -129,5 +130,7 @@ def _tensor(
     if requires_grad or hooks:
         raise UnusualError("a tensor with autograd's state")
     unused.discard(storage)
-    # This refuses a view that reaches outside its storage.
+    # as_strided refuses a view that reaches outside its storage, but adds the offset in 64 bits, which may wrap.
+    if offset > storage.flat.numel():
+        raise UnusualError("a tensor that starts after its storage ends")
     return storage.flat.as_strided(shape, strides, offset)

@@ -49,6 +49,8 @@ def byte_tensor(data: bytes) -> torch.Tensor:
 
 
 def _bytes(record: dict[str, Any]) -> bytes:
+    if not record["data"].is_contiguous():
+        raise ValueError("a few bytes stand for any number of them")
     return bytes(record["data"].numpy().tobytes())
 
 
