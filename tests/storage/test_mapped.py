@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from trainhooks.storage import mapped
+from trainhooks.storage import activity, mapped
 from trainhooks.storage.digest import digest_of
 
 
@@ -11,9 +11,12 @@ from trainhooks.storage.digest import digest_of
 def test_a_file_has_the_same_digest_mapped_as_read(tmp_path, monkeypatch, size):
     monkeypatch.setattr(mapped, "_WINDOW", 1 << 16)
     (tmp_path / "file").write_bytes(os.urandom(size))
+    monkeypatch.setattr(activity, "note", lambda: signs_of_life.append(None))
+    signs_of_life = []
     with open(tmp_path / "file", "rb") as file:
         if (digest := mapped.digest_in_place(file)) is None:
             pytest.skip("needs Linux 5.14")
+        assert len(signs_of_life) == -(-size >> 16)
         assert digest == digest_of(file)
 
 

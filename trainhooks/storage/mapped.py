@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import xxhash
 
+from trainhooks.storage import activity
 from trainhooks.storage.digest import Digest
 from trainhooks.storage.pages import POPULATE_READ, advise
 
@@ -26,6 +27,7 @@ def digest_in_place(file: BinaryIO) -> Digest | None:
                 if not advise(ctypes.addressof(ctypes.c_char.from_buffer(window)), len(window), POPULATE_READ):
                     return None
                 checksum.update(window)
+            activity.note()
     except (OSError, ValueError):
         return None
     return Digest(size, checksum.hexdigest())
