@@ -75,3 +75,11 @@ def test_one_core_is_for_this_thread_and_this_block_alone():
         assert [*seen, torch.get_num_threads()] == [2, 1, 2]
     finally:
         torch.set_num_threads(before)
+
+
+def test_unmarking_does_not_fail_on_memory_that_the_job_has_freed():
+    tensor = torch.ones(8)
+    lazy_copies.lazy_copy(tensor)
+    tensor.untyped_storage().resize_(0)
+    lazy_copies.unmark(tensor)
+    assert not lazy_copies.is_marked(tensor)

@@ -247,3 +247,11 @@ def test_buffers_are_made_after_the_first_step_if_memory_is_plentiful(tmp_path, 
         state = job.steps(1)
     job.assert_stored("iter_2", state)
     assert made == expected and "trainhooks-pages" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_moments_can_be_resized_after_a_run_that_ends_on_a_deferred_save(tmp_path):
+    job = Wide(tmp_path)
+    with job.open():
+        job.steps(2)
+        assert job.is_deferred
+    assert job.moment.resize_(300, 256).fill_(1).sum() == 300 * 256

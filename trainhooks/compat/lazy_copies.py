@@ -40,7 +40,9 @@ def is_marked(tensor: torch.Tensor) -> bool:
 
 
 def unmark(tensor: torch.Tensor) -> None:
-    tensor.data_ptr()
+    # Resizing a marked storage takes the mark, and leaves torch to fail an assertion at any request for its pointer.
+    if is_marked(tensor):
+        tensor.data_ptr()
 
 
 def has_no_aliases(tensor: torch.Tensor) -> bool:

@@ -86,7 +86,7 @@ class Deferral:
         self.pending.release()
         for hook in self._hooks:
             hook.remove()
-        for value in self._frozen.values():
+        for value in (*self._frozen.values(), *self._state_tensors()):
             if is_dense(value):
                 lazy_copies.unmark(value)
         self._devices, self._hooks, self._frozen = (), [], {}
