@@ -129,7 +129,8 @@ def _as_dtensor(value: Any, root: Any) -> Any:
     """Without a mesh FSDP1 gives a ``ShardedTensor``, whose rows are dealt out as those of a DTensor are."""
     if not hasattr(type(value), "local_shards"):
         return value
-    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
 
     meshes, group = _MESHES.setdefault(root, {}), value._process_group
     if group not in meshes:

@@ -52,7 +52,7 @@ def with_blanks(outline: OrderedDict[str, Any], keys: Collection[str]) -> Ordere
         if id(tensor := outline[key]) not in blanks:
             # Not torch.empty, which touches every page under use_deterministic_algorithms.
             memory = torch.UntypedStorage(tensor.numel() * tensor.itemsize, device="cpu")
-            blanks[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory, 0, tensor.shape)
+            blanks[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory).view(tensor.shape)
         state[key] = blanks[id(tensor)]
     return state
 
