@@ -24,6 +24,8 @@ from tests.launch.launching import SCRIPTED
         (["open save:5 exit:3"], 3, 2),
         # After a rollback, an earlier step is new.
         (["open save:9 end:stopped exit:75", "open resume:3 save:4 kill", "exit:0"], 0, 3),
+        # The machine is about to go.
+        (["open save:1 end:evicted exit:1", "exit:0"], 75, 1),
         (["open save:1 end:superseded exit:1"], 1, 1),
     ],
 )
@@ -53,6 +55,7 @@ def test_orphans_are_ended_and_the_shells_own_background_jobs_are_not(launch):
     shell = ["sh", "-c", 'sleep 600 & echo $! > stranger; exec "$@"', "sh"]
     job = launch("--max-restarts=0", *SCRIPTED, "orphan kill", before=shell)
     assert job.status() == 137
+    assert "exited with 137 (SIGKILL" in job.read("log")
     stranger = psutil.Process(int(job.read("stranger")))
     assert stranger.status() != psutil.STATUS_ZOMBIE
     stranger.kill()

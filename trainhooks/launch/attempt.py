@@ -154,6 +154,12 @@ class Attempt:
         for ending in _SAVED:
             if run := by_ending.get(ending):
                 return os.EX_TEMPFAIL, ending, f"The job was stopped by {run.cause}"
-        cause = f" ({run.cause})" if (run := by_ending.get("failed")) else ""
+        cause = f" ({run.cause})" if (run := by_ending.get("failed")) else _killed_by(status)
         ending = "stopped" if status == os.EX_TEMPFAIL else "failed"
         return status or 1, ending, f"The job exited with {status}{cause}"
+
+
+def _killed_by(status: int) -> str:
+    names = {128 + number: number.name for number in signal.Signals}
+    hint = ", as when memory runs out" * (status == 128 + signal.SIGKILL)
+    return f" ({names[status]}{hint})" if status in names else ""

@@ -87,10 +87,13 @@ class Supervisor:
 
     def _has_lost_its_place(self, outcome: Outcome) -> bool:
         """SLURM may signal the job's steps and not us, and the job may stop by itself ahead of the time limit."""
+        # Off SLURM too: after a cloud's notice, a restart would only load the run and be stopped again.
+        if outcome.ending == "evicted":
+            return True
         if (standing := self._allocation.standing()) is None:
             return False
         is_out_of_time = outcome.ending == "stopped" and standing.is_near_its_end
-        return outcome.ending == "evicted" or is_out_of_time or standing.is_preempted or not standing.is_running
+        return is_out_of_time or standing.is_preempted or not standing.is_running
 
     def _has_advanced(self, outcome: Outcome) -> bool:
         """A checkpoint is not new if the job has started afresh, and has only got as far as it did before."""
