@@ -6,6 +6,7 @@ import json
 import logging
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -358,3 +359,24 @@ def test_a_mirror_that_cannot_be_one_is_refused_at_once(tmp_path, monkeypatch, d
     monkeypatch.chdir(tmp_path)
     with pytest.raises(th.UsageError, match=message):
         Job(directory).open(mirror=mirror)
+
+
+def test_what_the_mirror_has_lost_is_copied_again_at_the_end(tmp_path, safe, caplog):
+    hooks = [th.CheckpointHook(keep_last=1), th.BestCheckpointHook("score")]
+    with th.Run(tmp_path / "disk", model=torch.nn.Linear(2, 2), hooks=hooks, mirror=safe) as run:
+        for epoch in run.epochs(2):
+            run.epoch_end({"score": -epoch})
+            run.wait()
+        deadline = time.monotonic() + 30
+        while not (safe / "epoch_2.json").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for path in safe.glob("epoch_1*"):
+            path.unlink()
+    assert [item.name for item in th.list_checkpoints(safe)] == ["epoch_1", "epoch_2"]
+    assert "has lost epoch_1" in caplog.text
+
+
+def test_a_mirror_that_refuses_a_fresh_start_is_named(train):
+    train("first", epochs=1)
+    with pytest.raises(th.UsageError, match="or its mirror .*safe already holds .* and a new mirror"):
+        train("second", th.LoadCheckpointHook(resume=False))

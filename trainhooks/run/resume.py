@@ -70,9 +70,10 @@ def start(to: RunFolder, state: TrainingState, ranks: Ranks, policy: StartPolicy
     processor, store, live = to.processor, to.store, live_state(state)
     own, source, skipped = store.is_used, policy.resume_from, processor.skip_saving_parameters
     if own and not policy.resume:
-        raise UsageError(
-            f"{store.directory} already holds checkpoints, and resume is off. Use a new folder, or turn resume on."
-        )
+        place, new = store.directory, "a new folder"
+        if to.mirror is not None:
+            place, new = f"{place} or its mirror {to.mirror.directory}", f"{new} and a new mirror"
+        raise UsageError(f"{place} already holds checkpoints, and resume is off. Use {new}, or turn resume on.")
     ranks.together(lambda: assert_skipped_parameters_are_frozen(state.model, skipped))
     needs_base = bool(skipped) or processor.skip_frozen or any(record.manifest.skipped for record in store.records[-1:])
     again = needs_base if policy.initialize_after_preemption is None else policy.initialize_after_preemption

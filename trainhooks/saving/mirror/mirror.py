@@ -177,6 +177,10 @@ class Mirror:
                     self._pause()
 
     def _send(self, waiter: _Waiter | None) -> None:
+        # Status 0 says that the mirror has it all, so the run's end does not go by what was once sent.
+        if waiter is not None and waiter.least < Worth.NEEDED and self._sender and (lost := self._sender.lost()):
+            log.warning("The mirror %s has lost %s. What the run keeps is copied again.", self.directory, lost)
+            self._sender = None
         sender = self._sender = self._sender or self._connect()
         with contextlib.ExitStack() as stack:
             with self.lock:

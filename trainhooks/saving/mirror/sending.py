@@ -15,7 +15,7 @@ from typing import BinaryIO
 from trainhooks import storage
 from trainhooks.errors import DamageError
 from trainhooks.folder import commit, outputs, rollback
-from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
+from trainhooks.folder.catalogue import SPARE_SUFFIX, Record, scan
 from trainhooks.folder.output_copies import Original, copy_output
 from trainhooks.folder.verify import check
 from trainhooks.journal.lines import paths_by_launch
@@ -63,6 +63,11 @@ class Sender:
         return [
             item for item in records if times.get(item.name.removesuffix(SPARE_SUFFIX), -1) < item.manifest.created_ns
         ]
+
+    def lost(self) -> str:
+        """The names of the checkpoints that something else has removed from the mirror."""
+        found = {identity(record) for record in scan(self.mirror.directory).records}
+        return ", ".join(record.name for record in self.mirror.records if identity(record) not in found)
 
     def send(self, work: Round, begins: Callable[[Record], None]) -> None:
         """``begins`` is told of each checkpoint before its copy starts."""
