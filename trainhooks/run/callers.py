@@ -6,7 +6,8 @@ import dis
 import inspect
 from types import FrameType
 
-_ON_THE_WAY = ("contextlib", *(f"trainhooks.run.{name}" for name in ("callers", "early_code", "position", "run")))
+_OWN = ("callers", "early_code", "late_code", "position", "run")
+_ON_THE_WAY = ("contextlib", *(f"trainhooks.run.{name}" for name in _OWN))
 
 
 def is_script() -> bool:

@@ -13,6 +13,7 @@ import torch
 from torch.nn import RNNBase
 
 from trainhooks.hooks.hook import Hook
+from trainhooks.run.late_code import LateCode
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts.optimizers import plain_optimizer
 from trainhooks.tensors.names import walk
@@ -31,6 +32,7 @@ class Pitfalls:
         self._schedulers = [getattr(scheduler, "scheduler", scheduler) for scheduler in live.schedulers.values()]
         self._speaks = speaks
         self._said: set[str] = set()
+        self.late = LateCode(live, speaks=speaks)
         self.noted: tuple[str, list[object]] | None = None
 
     def check_folder(self, directory: str) -> None:

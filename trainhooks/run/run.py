@@ -252,6 +252,9 @@ class Run:
         if is_watched := self._steps_to_watch:
             self._watch_step(run)
         run.points.reach(Point.STEP_END)
+        run.pitfalls.late.watched = None
+        if not position.unsaved and self._passes:
+            run.pitfalls.late.note_save("step_end", position.step)
         if is_watched:
             position.early.end_step()
 
@@ -273,6 +276,8 @@ class Run:
         run.pitfalls.check_optimizer_modes()
         run.pitfalls.note_schedulers("epoch_end")
         run.points.reach(Point.EPOCH_END)
+        if not self._position.unsaved and self._counts_epochs:
+            run.pitfalls.late.note_save("epoch_end", self._position.step)
 
     def save(self) -> None:
         """Save now, on every rank. The checkpoint resumes exactly if this follows ``step_end`` or ``epoch_end``."""
@@ -333,6 +338,7 @@ class Run:
             if position.epoch == epoch:
                 self.epoch_end()
             run.pitfalls.check_schedulers()
+            run.pitfalls.late.check("epoch_end")
 
     def _new_pass(self, loader: Iterable[T], *, lasting: bool) -> Generator[T, None, None]:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
@@ -365,6 +371,8 @@ class Run:
                 position.close_batch()
                 if position.early.between_steps is not None:
                     position.early.fetch_again(in_epoch=position.in_epoch)
+                if run.pitfalls.late.watched is not None:
+                    run.pitfalls.late.check("step_end")
                 if run.pitfalls.noted is not None:
                     run.pitfalls.check_schedulers()
                 if position.finished_by is not None:
