@@ -5,9 +5,23 @@ import pytest
 import trainhooks as th
 from tests.ranks.jobs import from_all
 from tests.stacks.zero.installation import has_cpu_adam, import_deepspeed
-from tests.stacks.zero.jobs import BF16, FP16, OFFLOAD, WARMUP, WIDE_GRADIENTS, Job, assert_exact, weights_of
+from tests.stacks.zero.jobs import (
+    BF16,
+    FP16,
+    OFFLOAD,
+    WARMUP,
+    WIDE_GRADIENTS,
+    Job,
+    Net,
+    assert_exact,
+    config_for,
+    state_of,
+    warnings_in,
+    weights_of,
+)
 from tests.training import assert_same
 from trainhooks.hooks.observation import state_by_key
+from trainhooks.integrations.deepspeed import DeepSpeedProcessor
 from trainhooks.state.training import live_state
 
 # An epoch has three batches, so with accumulation most stops fall between two optimizer steps.
@@ -71,3 +85,36 @@ def test_the_cpu_kernel_of_adam_gets_its_bias_correction_back(folder):
 
     build(folder).train(6)
     assert_same(build(folder).train(7).outcome(), build(None).train_without_a_run(7).outcome())
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_is_partitioned_as_it_is_built_and_has_a_load_hook(folder, caplog):
+    def model():
+        with import_deepspeed().zero.Init(config_dict_or_path=config_for(3, **BF16)):
+            net = Net()
+        net.head.register_load_state_dict_pre_hook(lambda *_: None)
+        return net
+
+    assert_exact(folder, caplog, 3, model=model, **BF16)
+
+
+@pytest.mark.ranks(2)
+def test_saving_and_loading_without_a_run(folder):
+    saved, other = Job(None, 3, **BF16).train_without_a_run(1), Job(None, 3, seed=1, **BF16).train_without_a_run(2)
+    DeepSpeedProcessor().save_checkpoints(th.TrainingState(saved.engine), folder / "by_hand")
+    report = DeepSpeedProcessor().load_checkpoints(folder / "by_hand", th.TrainingState(other.engine))
+
+    assert not report.caveats
+    assert_same(state_of(other.engine), state_of(saved.engine))
+    assert other.engine.get_lr() == saved.engine.get_lr()
+
+
+@pytest.mark.ranks(2)
+def test_a_checkpoint_without_the_optimizer_gives_the_master_weights_the_models(folder, caplog):
+    job = Job(folder, 2, **BF16)
+    job.saves = th.CheckpointHook(save_optimizers=False)
+    weights = weights_of(job.train(1).engine)
+    state = state_of(Job(folder, 2, seed=1, **BF16).train(1).engine, keys=())
+
+    assert_same(state, {"weights": weights, "master": {name: weights[name].float() for name in state["master"]}})
+    assert "the optimizer starts afresh" in "".join(warnings_in(caplog))
