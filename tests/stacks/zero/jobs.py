@@ -31,7 +31,7 @@ class Centre(nn.Module):
         self.register_buffer("mean", torch.zeros(5))
 
     def forward(self, x):
-        self.mean.lerp_(x.detach().float().mean(0), 0.5)
+        self.mean.lerp_(x.detach().to(self.mean.dtype).mean(0), 0.5)
         return x - self.mean.to(x.dtype)
 
 
