@@ -35,8 +35,8 @@ class Job:
     def save(self, step):
         self.tell(saved=[int(step), 0])
 
-    def end(self, ending):
-        self.tell(ending=ending, cause="the script", is_open=False)
+    def end(self, ending, *cause):
+        self.tell(ending=ending, cause=": ".join(cause) or "the script", is_open=False)
 
     def work(self, seconds):
         for _ in range(int(float(seconds) * 10)):

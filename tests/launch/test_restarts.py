@@ -40,6 +40,13 @@ def test_a_crash_that_a_pipe_hides_is_told(launch, plan, is_told):
     assert (job.status(), "pipefail" in job.read("log")) == (0, is_told)
 
 
+def test_a_store_that_stays_down_is_given_minutes(launch):
+    job = launch(*SCRIPTED, "open end:failed:StorageError:down exit:1")
+    job.wait_for(lambda: "Restart 3 of 5 in 60 s" in job.read("log"))
+    job.process.terminate()
+    assert (job.status(), job.starts) == (75, 3)
+
+
 def test_a_job_that_is_silent_before_any_run_opens_is_ended_even_if_it_exits_well(launch):
     job = launch("--max-restarts=0", "--hang-minutes=0.005", "sh", "-c", "trap 'exit 0' TERM; sleep 600 & wait")
     assert job.status() == 137

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from trainhooks.errors import StorageError
 from trainhooks.launch.attempt import Attempt, Outcome
 from trainhooks.launch.processes import POLL_SECONDS
 from trainhooks.launch.reports import path_for
@@ -21,6 +22,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, s
 # These come from a person, who may be at a terminal within a job that is about something else.
 _FROM_A_TERMINAL = {signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 _LONGEST_PAUSE = 60
+_PAUSES_FOR_STORAGE = (0, 1, 60, 300, 900)
 
 
 class Supervisor:
@@ -53,8 +55,7 @@ class Supervisor:
                     count = f"{restarts} restart{'s' * (restarts != 1)}"
                     self._say(f"{outcome.account}. Giving up after {count} with no new checkpoint.")
                     return outcome.status
-                # A fault that lasts, such as a store that is down, must not use up the restarts at once.
-                pause = min(2**restarts - 1, _LONGEST_PAUSE) if outcome.ending == "failed" else 0
+                pause = _pause(outcome, restarts)
                 restarts += 1
                 self._say(
                     f"{outcome.account}. Restart {restarts} of {self._max_restarts}{f' in {pause} s' * bool(pause)}."
@@ -111,6 +112,15 @@ class Supervisor:
         if _FROM_A_TERMINAL.isdisjoint(self._signals):
             self._allocation.requeue()
         return status
+
+
+def _pause(outcome: Outcome, restarts: int) -> int:
+    """A fault that lasts must not use up the restarts at once. A store that is down is likelier than a bug to mend."""
+    if outcome.ending != "failed":
+        return 0
+    if any(str(report.cause).startswith(f"{StorageError.__name__}:") for report in outcome.told):
+        return _PAUSES_FOR_STORAGE[min(restarts, len(_PAUSES_FOR_STORAGE) - 1)]
+    return min((1 << restarts) - 1, _LONGEST_PAUSE)
 
 
 @contextlib.contextmanager
