@@ -7,7 +7,7 @@ WORKERS := --numprocesses 3 --dist loadfile
 FLOORS := .tools/floors
 DEEPSPEED := .tools/deepspeed
 # Those whose outcome can depend on the versions: what reads and writes files, and what reaches into other libraries.
-CORE_TESTS := formats tensors storage weights processors saving tools test_format_1.py test_other_versions.py \
+CORE_TESTS := formats tensors storage weights processors saving tools test_format_1.py test_format_2.py test_other_versions.py \
 	test_trainer.py cli/test_train.py hooks/test_preemption.py journal/test_history.py remote/test_s3_runs.py \
 	run/test_exact_resume.py run/test_loop.py run/test_override.py \
 	state/test_round_trip.py state/test_ordinary_values.py state/test_checked_restore.py state/test_structure.py \
