@@ -78,7 +78,8 @@ class Pipeline(Spread):
         blocks = [nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.2)) for _ in range(4)]
         return nn.Sequential(OrderedDict(layers=nn.Sequential(*blocks), head=nn.Linear(4, 2)))
 
-    def spread(self, model, each=1, same_names=False):
+    def spread(self, model, each=1, same_names=False, every=1):
+        self.every = every
         self.mesh = mesh(pp=2, dp=dist.get_world_size() // 2)
         self.stages, count = [], 2 * each
         for index in range(self.mesh["pp"].get_local_rank(), count, 2):
@@ -96,8 +97,9 @@ class Pipeline(Spread):
     def step(self, x, y):
         x, y = (value.chunk(self.mesh["dp"].size())[self.mesh["dp"].get_local_rank()] for value in (x, y))
         self.schedule.step(*[x] * self.stages[0].is_first, target=y if self.stages[-1].is_last else None)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        if (self.run.progress.step + 1) % self.every == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
 
 class Mesh(Spread):

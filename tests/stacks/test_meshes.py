@@ -16,6 +16,7 @@ JOBS = {
     "pipeline": (2, Pipeline),
     "interleaved": (2, partial(Pipeline, each=2)),
     "pipeline_fsdp2": (4, Pipeline),
+    "pipeline_fsdp2_accumulating": (4, partial(Pipeline, every=2)),
     "mesh": (4, Mesh),
     "fsdp1": (2, Fsdp1),
     "fsdp1_orig_params": (2, partial(Fsdp1, use_orig_params=True)),

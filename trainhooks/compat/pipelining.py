@@ -32,3 +32,23 @@ def around_trial_passes(
 
     for name in TRIAL_PASSES:
         stack.enter_context(replaced(kind, name, guarded(getattr(kind, name))))
+
+
+def keep_gradients(stack: contextlib.ExitStack) -> None:
+    """Newer schedules clear an FSDP2 stage's gradients after the trial, and with them those that a resume put back."""
+    kind = getattr(sys.modules.get("torch.distributed.pipelining.schedules"), "_PipelineSchedule", None)
+    if (original := getattr(kind, "_initialize_pp_stages", None)) is None:
+        return
+
+    @functools.wraps(original)
+    def initialize(schedule: Any, stages: Any, *arguments: Any, **keywords: Any) -> Any:
+        held = [(item, item.grad) for stage in stages for item in stage.submod.parameters() if item.grad is not None]
+        for parameter, _ in held:
+            parameter.grad = None
+        try:
+            return original(schedule, stages, *arguments, **keywords)
+        finally:
+            for parameter, gradient in held:
+                parameter.grad = gradient
+
+    stack.enter_context(replaced(kind, "_initialize_pp_stages", initialize))

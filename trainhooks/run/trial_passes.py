@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from trainhooks.compat.pipelining import around_trial_passes
+from trainhooks.compat.pipelining import around_trial_passes, keep_gradients
 from trainhooks.compat.torch_modules import buffer_table
 from trainhooks.data import random_state
 from trainhooks.tensors.identity import local_part
@@ -17,6 +17,7 @@ from trainhooks.tensors.identity import local_part
 def undo_trial_passes(stack: contextlib.ExitStack) -> None:
     """The first launch's too: later stages try uninitialised memory, which would end up in BatchNorm's statistics."""
     around_trial_passes(_undone, stack)
+    keep_gradients(stack)
 
 
 @contextlib.contextmanager

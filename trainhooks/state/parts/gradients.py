@@ -81,18 +81,26 @@ class Gradients:
 def capture(live: LiveState, parameters: Parameters, ranks: Ranks) -> Gradients:
     """A collective. Without a ``Run`` nothing tells pending from spent, and none is stored."""
     refuse_unreduced(live.model)
-    found, watch = Gradients(), live.run.gradients
+    found, pending = Gradients(), {owner for owner, named in parameters.items() if _are_pending(live, owner, named)}
+    # Not one collective for each optimizer: the stages of a pipeline need not have as many.
+    if ranks.maximum([bool(pending)])[0]:
+        pending = pending.union(*ranks.gather_all(pending))
     for owner, named in parameters.items():
         present = {name: value.grad for name, value in named.items() if value.grad is not None}
-        fresh = watch is not None and not watch.are_spent(live.optimizers[owner])
-        pending = fresh and any(value.is_sparse or bool(local_part(value).any()) for value in present.values())
-        if ranks.maximum([pending])[0]:
+        if owner in pending:
             for name, value in present.items():
                 (found.sharded if is_dtensor(value) else found.own)[_key(name, named[name])] = value
         else:
             # After zero_grad(set_to_none=False), an optimizer steps even a parameter that gets no new gradient.
             found.zeros.extend(name for name, value in present.items() if not value.is_sparse)
     return found
+
+
+def _are_pending(live: LiveState, owner: str, named: Mapping[str, torch.Tensor]) -> bool:
+    if (watch := live.run.gradients) is None or watch.are_spent(live.optimizers[owner]):
+        return False
+    present = (value.grad for value in named.values() if value.grad is not None)
+    return any(value.is_sparse or bool(local_part(value).any()) for value in present)
 
 
 def refuse_unreduced(model: torch.nn.Module) -> None:
