@@ -109,6 +109,49 @@ def test_a_difference_in_one_value_of_one_rank_is_kept(folder, rank):
     assert_same(again.weight, model.weight)
 
 
+def test_replicas_that_have_drifted_keep_a_difference_that_no_sample_shows(folder, rank):
+    def build():
+        return DistributedDataParallel(nn.Sequential(nn.Embedding(5000, 8), nn.Linear(8, 1)))
+
+    model = build()
+    model.module[0].weight.detach()[1234, 3] = rank
+    model.module[1].bias.detach().fill_(rank)
+    th.CheckpointProcessor().save_checkpoints(th.TrainingState(model), folder / "one")
+    th.CheckpointProcessor().load_checkpoints(folder / "one", th.TrainingState(again := build()))
+    assert_same(again.state_dict(), model.state_dict())
+
+
+class Scaled(nn.Linear):
+    def __init__(self, scale):
+        super().__init__(2, 2)
+        self.scale = scale
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale = state
+
+
+@both_processors
+@pytest.mark.parametrize("make", [torch.tensor, lambda value: {"seen": {value}}], ids=["tensor", "dict"])
+def test_replicas_each_keep_their_extra_state_and_stay_one_model(folder, rank, make, processor):
+    processor().save_checkpoints(th.TrainingState(DistributedDataParallel(Scaled(make(rank)))), folder / "one")
+    processor().load_checkpoints(folder / "one", th.TrainingState(again := Scaled(make(7))))
+    assert again.scale == make(rank)
+    assert list(th.load_weights(folder / "one")) == ["weight", "bias", "_extra_state"]
+
+
+def test_stages_need_not_have_as_many_optimizers(folder, rank):
+    def train(name, *hooks):
+        job = Replicated(folder / name, wrap=bare, model=Named, every=2)
+        others = {"other": torch.optim.SGD([nn.Parameter(torch.ones(1))])} if rank else {}
+        return job.train(1, hooks, optimizer={"main": job.optimizer, **others}).everything
+
+    train("run", StopAt(1))
+    assert_same(train("run", th.CheckpointHook()), train("straight"))
+
+
 def test_parameters_that_ddp_ignores_are_no_replicas(folder, rank):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     model._ddp_params_and_buffers_to_ignore = ["1.bias"]

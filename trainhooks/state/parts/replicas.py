@@ -7,14 +7,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from trainhooks.formats import plain
 from trainhooks.formats.trainer_state import StoredState
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import is_dtensor
 from trainhooks.tensors.names import unwrapped_parameters, walk
+from trainhooks.weights.transforms import is_extra_state
 
 
 def capture_sync_flags(model: Module) -> list[bool]:
@@ -27,11 +30,17 @@ def restore_sync_flags(model: Module, flags: Sequence[bool]) -> None:
         wrapper.require_forward_param_sync = syncs
 
 
+def may_differ(name: str, value: Any, buffers: frozenset[str]) -> bool:
+    """Whether this is a buffer or extra state that is not sharded, of which each replica may have its own."""
+    is_unlearned = name in buffers or is_extra_state(name) or not isinstance(value, Tensor)
+    return is_unlearned and not any(is_dtensor(tensor) for _, tensor in plain.tensors(value))
+
+
 def differing_buffers(weights: Mapping[str, Any], buffers: frozenset[str], ranks: Ranks) -> dict[str, Any]:
-    """This rank's buffers that are not the leader's, such as unsynchronised BatchNorm statistics."""
+    """This rank's buffers and extra state that are not the leader's, such as unsynchronised BatchNorm statistics."""
     if ranks.world_size == 1:
         return {}
-    own = {name: local_fingerprint(item) for name, item in weights.items() if name in buffers and not is_dtensor(item)}
+    own = {name: local_fingerprint(item) for name, item in weights.items() if may_differ(name, item, buffers)}
     leaders = ranks.broadcast(own)
     return {name: weights[name] for name, value in own.items() if value != leaders.get(name)}
 

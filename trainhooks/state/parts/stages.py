@@ -25,6 +25,7 @@ from trainhooks.layouts.stages import is_split, renamed, stage_of
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts import optimizers, replicas
+from trainhooks.state.parts.model import encoded
 from trainhooks.tensors.digests import digest_of, digests
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import is_dtensor, mesh_ranks
@@ -81,7 +82,7 @@ def check_early(live: LiveState, weights: Mapping[str, Any], shared: StoredState
     if ranks.world_size == 1:
         return
     if live.built is not None:
-        values = {name: value for name, value in weights.items() if not is_lazy(value)}
+        values = encoded(live, {name: value for name, value in weights.items() if not is_lazy(value)})
         in_stages(live, Snapshot(values, shared, RankState(), frozenset(unwrapped_buffers(live.model)), ranks))
     elif not replicas.is_same("\n".join(weights), ranks):
         _require_plain_optimizers(live, ranks)
@@ -95,7 +96,7 @@ def in_stages(live: LiveState, snapshot: Snapshot) -> Snapshot:
     holding = ranks.together(lambda: _holding(live, snapshot))
     stages: Sequence[Stage] = ()
     if not replicas.is_same(repr(holding), ranks):
-        holdings = ranks.gather(ranks.together(lambda: _with_local_values(holding, weights)))
+        holdings = ranks.gather(ranks.together(lambda: _with_all_values(holding, weights)))
         stages, own_names = ranks.on_leader(lambda: _plan(_resolved(holdings), ranks.leader))
     if not stages:
         buffers = replicas.differing_buffers(weights, snapshot.buffers, ranks)
@@ -143,7 +144,7 @@ def _holding(live: LiveState, snapshot: Snapshot) -> _Holding:
                 unread[role is not _Role.PARAMETER][role, name] = value
 
     for name, value in snapshot.model.items():
-        is_local = not isinstance(value, torch.Tensor) or (name in snapshot.buffers and not is_dtensor(value))
+        is_local = not isinstance(value, torch.Tensor) or replicas.may_differ(name, value, snapshot.buffers)
         is_replicated = (name in replicated or live.engine is not None) and not is_dtensor(value)
         note(_Role.LOCAL if is_local else _Role.REPLICATED if is_replicated else _Role.PARAMETER, name, value)
     trainer = snapshot.trainer
@@ -165,9 +166,12 @@ def _holding(live: LiveState, snapshot: Snapshot) -> _Holding:
     return found
 
 
-def _with_local_values(holding: _Holding, weights: Mapping[str, Any]) -> _Holding:
+def _with_all_values(holding: _Holding, weights: Mapping[str, Any]) -> _Holding:
+    """A sample shows that replicas have drifted, but not in which tensors: an embedding may differ in a few rows."""
     local = {key: ((), local_fingerprint(weights[key[1]])) for key in holding if key[0] is _Role.LOCAL}
-    return {**holding, **local}
+    sampled = [key for key in holding if key[0] is _Role.REPLICATED]
+    in_full = zip(sampled, digests([weights[name] for _, name in sampled], sampled=False), strict=True)
+    return {**holding, **local, **{key: ((), holding[key][1] + digest) for key, digest in in_full}}
 
 
 def _resolved(holdings: Sequence[_Holding]) -> list[dict[tuple[_Role, str], str]]:
