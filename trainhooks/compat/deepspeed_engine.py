@@ -124,6 +124,9 @@ class ZeroEngine:
             self.zero.checkpoint_event_prologue()
         yield
         if self.kind == STAGE_3:
+            # hpZ gathers from a second copy, which the epilogue drops only for the parameters that train.
+            for parameter in filter(is_partitioned, list[Any](self.module.parameters())):
+                parameter.ds_secondary_tensor = None
             self.zero.checkpoint_event_epilogue()
 
     @contextlib.contextmanager

@@ -37,6 +37,7 @@ SETUPS = {
     "3": (3, {"accumulation": 2, "zero": {"sub_group_size": 10}}),
     "3-bf16": (3, {"accumulation": 3, **BF16, **WARMUP}),
     "3-fp16": (3, FP16),
+    "3-second_copy": (3, {"zero": {"zero_hpz_partition_size": 2}}),
     "3-offload": (3, {"accumulation": 2, **BF16, "zero": {**OFFLOAD, "offload_param": {"device": "cpu"}}}),
 }
 
