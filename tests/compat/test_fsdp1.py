@@ -1,5 +1,7 @@
 """The private names of FSDP1 and of pipelining. tests/stacks/test_meshes.py holds their meaning, on several ranks."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -22,6 +24,21 @@ def test_flat_parameters_and_their_views_are_found(mesh, use_orig_params):
     assert [tensor.numel() for tensor in fsdp1.working_tensors(model)[1:]] == [6, 3]
     assert not fsdp1.holds_unreduced_gradients(model)
     assert {name: value.shape for name, value in fsdp1.state_dict(model).items()} == {"weight": (3, 2), "bias": (3,)}
+
+
+@fsdp_on_cpu
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+def test_taking_the_state_neither_warns_nor_brings_back_the_users_warnings(mesh):
+    model = FullyShardedDataParallel(nn.Linear(2, 3), device_id=torch.device("cpu"))
+    fsdp1.state_dict(model)
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        filters = list(warnings.filters)
+        for _ in range(3):
+            warnings.warn("shown once", stacklevel=1)
+            fsdp1.state_dict(model)
+        assert warnings.filters == filters
+    assert [str(item.message) for item in shown] == ["shown once"]
 
 
 def test_a_stage_has_the_methods_that_make_its_trial_passes():

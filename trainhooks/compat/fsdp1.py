@@ -6,6 +6,7 @@ Its state dicts come through its public calls. Only what it does with its flat p
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import warnings
 import weakref
@@ -18,6 +19,10 @@ from torch.nn import Module
 from trainhooks.compat.training import with_local_part
 
 _MESHES: weakref.WeakKeyDictionary[Module, dict[Any, Any]] = weakref.WeakKeyDictionary()
+# What torch says of the calls made here, about which the user can do nothing.
+_NOISE = re.compile(
+    "FSDP.state_dict_type|Please use DTensor|When using ``NO_SHARD``|`_get_pg_default_device`|Multiple backends are"
+)
 
 
 def is_wrapper(module: Module) -> bool:
@@ -53,8 +58,8 @@ def state_dict(model: Module) -> dict[str, Any]:
     """``model.state_dict()``, in which FSDP1 gives this rank's shards. Under FSDP1 it is a collective."""
     with sharded(model) as found:
         state = model.state_dict()
-    if found:
-        state.update({name: _as_dtensor(value, found[0]) for name, value in state.items()})
+        if found:
+            state.update({name: _as_dtensor(value, found[0]) for name, value in state.items()})
     return state
 
 
@@ -75,14 +80,14 @@ def for_loading(model: Module, values: Mapping[str, Any], like: Callable[[Any, A
 
 def optimizer_state(model: Module, optimizer: Any, local: dict[str, Any]) -> dict[str, Any]:
     """The optimizer's ``local`` state dict with an entry for each parameter of the model, by name. A collective."""
-    with sharded(model) as found:
-        state: dict[str, Any] = found[0].optim_state_dict(model, optimizer, local)
 
     def own(value: Any) -> Any:
         # One step count would serve all the parameters of a flat one.
         return value.clone() if type(value) is torch.Tensor and not value.ndim else _as_dtensor(value, found[0])
 
-    states = {name: {key: own(item) for key, item in items.items()} for name, items in state["state"].items()}
+    with sharded(model) as found:
+        state: dict[str, Any] = found[0].optim_state_dict(model, optimizer, local)
+        states = {name: {key: own(item) for key, item in items.items()} for name, items in state["state"].items()}
     return {**state, "state": states}
 
 
@@ -115,14 +120,25 @@ def sharded(model: Module) -> Iterator[list[Any]]:
             fsdp.FullStateDictConfig(**whole),
             fsdp.FullOptimStateDictConfig(**whole),
         )
-    with warnings.catch_warnings():
+    with _quiet():
         # torch's successor to these calls steps an optimizer that has no state yet, which would change the run.
-        warnings.filterwarnings("ignore", "FSDP.state_dict_type|Please use DTensor|When using ``NO_SHARD``")
         before = found[0].set_state_dict_type(model, *settings)
         try:
             yield found
         finally:
             found[0].set_state_dict_type(model, *vars(before).values())
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """``catch_warnings`` would make Python forget which warnings it has shown, and repeat them all after each save."""
+    filters: Any = warnings.filters
+    filters.insert(0, entry := ("ignore", _NOISE, Warning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(entry)
 
 
 def _as_dtensor(value: Any, root: Any) -> Any:
