@@ -49,7 +49,9 @@ def summarise(source: Source, *, trusted: bool) -> Summary:
             "origin": origin,
         }
         with contextlib.ExitStack() as stack:
-            return _ours(Reader(record, stack, source.codec).trainer_state(), facts)
+            reader = Reader(record, stack, source.codec)
+            engine = reader.parts.engine_state(0) if reader.parts is not None else None
+            return _ours(reader.trainer_state(), facts, engine)
     trainer = CopiedPair.at(source.path, source.codec).trainer_tree()
     if trainer_state.is_ours(trainer):
         return _ours(trainer_state.parse(trainer, source.path), {})
@@ -89,7 +91,7 @@ def _dcp_outline(folder: str, trusted: bool) -> Any:
         return dcp.nest(metadata, outline_of)
 
 
-def _ours(state: trainer_state.StoredState, facts: dict[str, Any]) -> Summary:
+def _ours(state: trainer_state.StoredState, facts: dict[str, Any], engine: Mapping[str, Any] | None = None) -> Summary:
     first = next(filter(None, state.ranks))
     facts |= {**asdict(state.progress), "metrics": dict(state.metrics), "ranks": len(state.ranks)}
     for name, value in state.optimizer.items():
@@ -104,6 +106,9 @@ def _ours(state: trainer_state.StoredState, facts: dict[str, Any]) -> Summary:
     facts["random_state"] = [name for name, value in (first.random or {}).items() if value is not None]
     facts["data_position"] = first.position is not None
     facts["pending_gradients"] = len(state.gradients) + len(first.gradients)
+    if engine is not None:
+        # An engine keeps them in flat buffers, whose number says nothing.
+        facts["pending_gradients"] = engine["gradients"] is not None
     return Summary({key: value for key, value in facts.items() if value not in ({}, [])}, state.config)
 
 
@@ -133,6 +138,8 @@ def _brief(value: Any, levels: int) -> Any:
 def _brief_mapping(value: Mapping[Any, Any], levels: int) -> Any:
     if isinstance(groups := value.get("param_groups"), list) and isinstance(value.get("state"), Mapping):
         return _optimizer(value["state"], groups)
+    if isinstance(groups, list) and len(value) == 1:
+        return _settings(groups)
     if (
         value
         and all(isinstance(item, torch.Tensor) for item in value.values())
@@ -147,8 +154,11 @@ def _brief_mapping(value: Mapping[Any, Any], levels: int) -> Any:
 
 def _optimizer(states: Mapping[Any, Any], groups: list[Any]) -> dict[str, Any]:
     kinds = dict.fromkeys(itertools.chain.from_iterable(item for item in states.values() if isinstance(item, Mapping)))
-    settings = {
+    return {**_settings(groups), "parameters_with_state": len(states), "state": [str(kind) for kind in kinds]}
+
+
+def _settings(groups: list[Any]) -> dict[str, Any]:
+    return {
         key: [_brief(group.get(key), 0) for group in groups if isinstance(group, Mapping)]
         for key in ("lr", "weight_decay")
     }
-    return {**settings, "parameters_with_state": len(states), "state": [str(kind) for kind in kinds]}

@@ -11,6 +11,7 @@ import trainhooks as th
 from tests.ranks.jobs import from_all
 from tests.stacks.zero.jobs import BF16, WIDE_GRADIENTS, Job, Net, StopAt, state_of, warnings_in, weights_of
 from tests.training import assert_same
+from trainhooks import tools
 from trainhooks.weights import load_state_dict_into_model, load_weights
 
 SAVED = {"1": (1, WIDE_GRADIENTS), "2": (2, BF16), "3": (3, {**BF16, "zero": {"sub_group_size": 10}})}
@@ -38,6 +39,9 @@ def test_saved_on_two_ranks(folder):
     with contextlib.suppress(SystemExit):
         Job(folder / "midway", 2, accumulation=2).train(1, [StopAt(3)])
     assert (folder / "midway" / "output").is_dir()
+    after_a_step, midway = (tools.inspect(folder / name).trainer_state for name in ("2", "midway"))
+    assert (after_a_step["pending_gradients"], midway["pending_gradients"]) == (False, True)
+    assert midway["optimizer"] == {"lr": (0.05, 0.05), "weight_decay": (0.0, 0.01)}
 
 
 @pytest.mark.ranks(3, after="test_saved_on_two_ranks")
