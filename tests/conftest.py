@@ -1,6 +1,7 @@
 """Every test starts from the same surroundings, whatever shell, scheduler or terminal started the suite."""
 
 import gc
+import logging
 import multiprocessing
 import os
 import re
@@ -73,6 +74,15 @@ def _no_earlier_loader_workers():
     for child in multiprocessing.active_children():
         child.terminate()
         child.join()
+
+
+@pytest.fixture(autouse=True)
+def _log_levels_put_back():
+    """A command that runs in this process sets them, which would change what a later test's ``caplog`` holds."""
+    levels = {logger: logger.level for logger in (logging.getLogger(), logging.getLogger("trainhooks"))}
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)
 
 
 @pytest.fixture(autouse=True)

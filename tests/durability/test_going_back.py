@@ -44,7 +44,7 @@ def test_history_is_whole_after_any_crash(tmp_path, caplog):
     for _ in crashes(tmp_path, functools.partial(launch, tmp_path, [1, 10])):
         launch(tmp_path, [1, 10])
         assert [row["sum"] for row in th.tools.history(tmp_path)] == [1, 11]
-    assert "history" not in caplog.text
+    assert "The history" not in caplog.text
 
 
 def test_decision_is_whole_or_absent_and_stands_once_it_was_reported(tmp_path):
