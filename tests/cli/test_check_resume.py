@@ -173,7 +173,7 @@ def test_script_that_starts_again_is_told_so(check, mistake, cause):
 def test_real_run_folder_is_never_touched(run, python, tmp_path):
     status, out, _ = run("--", *python, TRAIN, str(tmp_path / "real"), "{run_dir}")
     assert status == 1
-    assert out.startswith(f"not resumed\nThe script's run folder is {tmp_path / 'real'}")
+    assert out.startswith(f"not resumed\nThe script's run folder or mirror is {tmp_path / 'real'}")
     assert not (tmp_path / "real").exists()
 
 
