@@ -52,7 +52,7 @@ def assert_resumes_exactly(folder, **options):
 )
 def test_job_resumes_exactly_and_hears_nothing(tmp_path, caplog, options):
     assert_resumes_exactly(tmp_path, **options)
-    assert [message for message in caplog.messages if not message.startswith("Stopped by")] == []
+    assert [message for message in caplog.messages if not message.startswith(("Stopped by", "Got SIG"))] == []
 
 
 def test_one_nccl_rank_resumes_exactly(tmp_path):

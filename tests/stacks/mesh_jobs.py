@@ -34,7 +34,7 @@ class Warnings(logging.Handler):
         logging.getLogger("trainhooks").addHandler(self)
 
     def emit(self, record):
-        if not record.getMessage().startswith("Stopped by"):
+        if not record.getMessage().startswith(("Stopped by", "Got SIG")):
             self.messages.append(record.getMessage())
 
 

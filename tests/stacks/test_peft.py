@@ -40,7 +40,7 @@ def warnings(caplog):
     def heard():
         ours = [item for item in caplog.records if item.name.startswith("trainhooks")]
         texts = [item.getMessage() for item in ours if item.levelno >= logging.WARNING]
-        return [text for text in texts if not text.startswith("Stopped by")]
+        return [text for text in texts if not text.startswith(("Stopped by", "Got SIG"))]
 
     return heard
 

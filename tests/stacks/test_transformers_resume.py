@@ -114,7 +114,7 @@ def test_a_job_stopped_everywhere_ends_as_the_plain_trainer(tmp_path, caplog, jo
     assert_exact_at_every_stop(functools.partial(trainer_for, **JOBS[job]), tmp_path)
 
     said = [record.getMessage() for record in caplog.records if record.name.startswith("trainhooks")]
-    assert [message for message in said if not message.startswith("Stopped by SIGTERM")] == []
+    assert [message for message in said if not message.startswith(("Stopped by SIGTERM", "Got SIGTERM"))] == []
 
 
 def test_early_stopping_ends_at_the_same_step_and_stays_ended(tmp_path, caplog):

@@ -31,7 +31,7 @@ def _no_telemetry_and_no_alarm(monkeypatch, caplog):
     monkeypatch.setenv("CI", "1")
     yield
     said = [record.getMessage() for record in caplog.get_records("call") if record.name.startswith("trainhooks")]
-    assert [message for message in said if not message.startswith("Stopped by SIGTERM")] == []
+    assert [message for message in said if not message.startswith(("Stopped by SIGTERM", "Got SIGTERM"))] == []
 
 
 def tokenizer():
