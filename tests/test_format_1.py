@@ -116,8 +116,8 @@ def test_a_new_machine_prunes_the_format_1_checkpoints_that_only_the_mirror_has(
     with pytest.raises(SystemExit):
         train("default", tmp_path / "first", seed=1, stop=9, mirror=safe, keep_last=3)
     assert "iter_7" in names(safe)
-    assert train("default", tmp_path / "second", seed=2, mirror=safe, keep_last=3) == EXPECTED["default"]
-    assert names(safe) == ["epoch_1", "epoch_2", "iter_9", "epoch_3"]
+    assert train("default", tmp_path / "second", seed=2, mirror=safe, keep_last=2) == EXPECTED["default"]
+    assert names(safe) == ["epoch_1", "iter_9", "epoch_3"]
 
 
 @pytest.mark.parametrize("case", CASES)

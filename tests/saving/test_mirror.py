@@ -130,9 +130,10 @@ def test_an_old_disk_gives_way_to_the_mirror(train, safe, unbroken):
 
 
 def test_a_slow_mirror_holds_up_nothing_and_skips_to_the_newest_but_never_the_best(tmp_path, safe, gate):
-    opened = threading.Event()
-    gate.fault = lambda name, cancelled: name.endswith(".pth") and opened.wait(60)
-    more = [th.CheckpointHook(every_steps=1), th.BestCheckpointHook("score"), At(12, opened.set)]
+    begun, opened = threading.Event(), threading.Event()
+    gate.fault = lambda name, cancelled: name.endswith(".pth") and (begun.set() or opened.wait(60))
+    more = [th.CheckpointHook(every_steps=1), th.BestCheckpointHook("score")]
+    more += [At(2, lambda: begun.wait(60)), At(12, opened.set)]
     Job(tmp_path / "a").train(4, more, SCORES, mirror=safe)
     assert {"epoch_2", "epoch_4"} <= set(names(safe))
     assert not {f"iter_{step}" for step in range(4, 10)} & set(names(safe))
