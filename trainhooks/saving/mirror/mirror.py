@@ -79,7 +79,7 @@ class Mirror:
         """Bring the run's folder up to the mirror. One that has checkpoints may start without it."""
         try:
             sides.refuse_another_run(self._local, self.directory, scan(self.directory).records)
-            self._store = Store(self.directory, Ranks(), self._stack)
+            store = self._open()
         except StorageError as error:
             if not self._local.is_used:
                 raise StorageError(
@@ -87,10 +87,9 @@ class Mirror:
                     f"{self._local.directory} has no checkpoint, and its mirror cannot be opened, so nobody can tell "
                     f"whether the run has begun. {error}",
                 ) from error
-            self._stack.close()
             self._warn(error)
         else:
-            fetch(self._local.alone(), self._store, rules)
+            fetch(self._local.alone(), store, rules)
 
     def start(self) -> None:
         """Once the launch is in the journal."""
@@ -230,16 +229,21 @@ class Mirror:
         self.in_use, self._current = set(), None
 
     def _connect(self) -> Sender:
-        if self._store is not None:
-            self._store.look_again()
+        if (store := self._store) is not None:
+            store.look_again()
         else:
             self._refuse_news()
-            try:
-                self._store = Store(self.directory, Ranks(), self._stack)
-            except StorageError:
-                self._stack.close()
-                raise
-        return Sender(self._local, self._store, self._surplus)
+            store = self._open()
+        return Sender(self._local, store, self._surplus)
+
+    def _open(self) -> Store:
+        """A lock that was taken before the mirror failed is let go, so that it can be tried again."""
+        try:
+            self._store = Store(self.directory, Ranks(), self._stack)
+        except StorageError:
+            self._stack.close()
+            raise
+        return self._store
 
     def _refuse_news(self) -> None:
         """Asked before the lease is taken, which may be a live job's."""
