@@ -1,5 +1,6 @@
 import math
 import random
+from collections import Counter
 
 import pytest
 
@@ -28,6 +29,8 @@ def test_what_a_roster_remembers_is_what_a_fresh_look_finds(ranking):
         gone += [record.path for record in records if dice.random() < 0.05]
         records, expected = roster.without(records, gone), {path: expected[path] for path in expected.keys() - gone}
         assert records == sorted(expected.values(), key=age_order)
-        assert roster.column(records, "maker") == [record.maker for record in records]
+        assert roster.column(records, "checkpoint.created") == [record.checkpoint.created for record in records]
+        for name in ("maker", "stem", "step_key"):
+            assert roster.tally(records, name) == Counter(getattr(record, name) for record in records)
         assert roster.checkpoints_of(records) == tuple(record.checkpoint for record in records)
         assert retention.ranked(records.checkpoints, ranking) == retention.ranked(list(records.checkpoints), ranking)

@@ -7,6 +7,7 @@ import functools
 import logging
 import operator
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ TRAINER_STATE_MARK = "_trainer_state."
 SPARE_SUFFIX = ".replacement"
 CLAIM_SUFFIX = ".trainhooks-claim"
 _SCANS = 10
+_VARIANT = re.compile(rf"(-\d+)?({re.escape(SPARE_SUFFIX)})?$")
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,15 @@ class Record:
     def is_inherited(self) -> bool:
         """Whether it is one of the best of the run's parent. It ranks, and counts for nothing else."""
         return self.manifest.origin.inherited is not None
+
+    @property
+    def stem(self) -> str:
+        """Its name without what a run adds if that name is taken, or is being saved again."""
+        return _VARIANT.sub("", self.name, 1)
+
+    @property
+    def step_key(self) -> str:
+        return step_key(self.checkpoint)
 
     def files(self, *roles: str) -> list[StoredFile]:
         return [file for file in self.manifest.files if file.role in roles]

@@ -8,7 +8,7 @@ import xxhash
 
 from trainhooks import storage
 from trainhooks.folder.catalogue import SPARE_SUFFIX, Record
-from trainhooks.folder.roster import Roster, column
+from trainhooks.folder.roster import Roster, tally
 from trainhooks.formats.manifest import Origin, Progress, Retention
 
 # Every manifest lists them, so there is a limit. Older ones are left alone, as a user's copies are.
@@ -49,7 +49,7 @@ def is_made_by(record: Record, run: Origin) -> bool:
 
 def made_by_the_run(records: Sequence[Record]) -> list[Record]:
     run = latest_origin(records)
-    if isinstance(records, Roster) and run.run and column(records, "maker").count(run.run) == len(records):
+    if isinstance(records, Roster) and run.run and tally(records, "maker").get(run.run) == len(records):
         return records
     return [record for record in records if (run.run and record.maker == run.run) or is_made_by(record, run)]
 

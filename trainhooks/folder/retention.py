@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
-from operator import attrgetter
+from itertools import compress
 
 from trainhooks.errors import UsageError
 from trainhooks.folder.catalogue import Checkpoint, Record, step_key
 from trainhooks.folder.ownership import made_by_the_run
-from trainhooks.folder.roster import Standings, checkpoints_of, column
+from trainhooks.folder.roster import Standings, checkpoints_of, column, tally
 from trainhooks.formats.manifest import Ranking, Retention
 
 Policy = Callable[[Sequence[Checkpoint]], Iterable[Checkpoint]]
@@ -25,10 +24,7 @@ _SUPERSEDED = frozenset({BEST, PREEMPTION})
 
 def last(checkpoints: Sequence[Checkpoint], count: int) -> list[Checkpoint]:
     """The newest ``count``. A step that was saved twice counts once, by its later checkpoint."""
-    newest = list(checkpoints[max(len(checkpoints) - count, 0) :])
-    if len(set(map(step_key, newest))) == len(newest):
-        return newest
-    return [checkpoints[at] for at in reversed(_distinct(checkpoints, reversed(range(len(checkpoints))), count))]
+    return [checkpoints[at] for at in _last_places(checkpoints, range(len(checkpoints)), count)]
 
 
 def ranked(checkpoints: Sequence[Checkpoint], ranking: Ranking) -> list[Checkpoint]:
@@ -51,48 +47,55 @@ def reasons_to_keep(records: Sequence[Record], rules: Retention, policy: Policy 
     made = made_by_the_run(records)
     reasons = {record.path: ["not made by the run"] for record in records}
     reasons.update((item.path, []) for item in made)
-    for reason, kept in _rules(made, rules, policy):
-        for item in kept:
-            reasons[item.path].append(reason)
+    for reason, places in _rules(made, rules, policy):
+        for at in places:
+            reasons[made[at].path].append(reason)
     return reasons
 
 
 def surplus(records: Sequence[Record], rules: Retention, policy: Policy | None) -> list[Record]:
     """Those for which ``reasons_to_keep`` has none."""
-    if rules.periodic and rules.keep_last is None and policy is None and not any(column(records, "is_inherited")):
-        return []
     made = made_by_the_run(records)
-    kept = set(map(attrgetter("path"), chain.from_iterable(kept for _, kept in _rules(made, rules, policy))))
-    return [made[at] for at, path in enumerate(column(made, "path")) if path not in kept]
+    going = set(range(len(made))).difference(*(places for _, places in _rules(made, rules, policy)))
+    return [made[at] for at in sorted(going)]
 
 
-def _rules(
-    made: Sequence[Record], rules: Retention, policy: Policy | None
-) -> Iterator[tuple[str, Iterable[Checkpoint]]]:
-    """Each rule's name, and what it keeps."""
-    everything = checkpoints_of(made)
+def _rules(made: Sequence[Record], rules: Retention, policy: Policy | None) -> Iterator[tuple[str, Iterable[int]]]:
+    """Each rule's name, and the places of what it keeps. Going over thousands of records would cost milliseconds."""
+
+    def having(attribute: str) -> list[int]:
+        return [at for at in compress(range(len(made)), column(made, attribute)) if not inherited[at]]
+
+    everything, inherited = checkpoints_of(made), column(made, "is_inherited")
     # What a fork has inherited stays only for its score.
-    is_fork = any(column(made, "is_inherited"))
-    own = checkpoints_of([item for item in made if not item.is_inherited]) if is_fork else everything
+    own = [at for at, is_so in enumerate(inherited) if not is_so] if any(inherited) else range(len(made))
     yield "newest", own[-1:]
-    if own and not own[-1].is_finite:
-        yield "newest finite", [item for item in own if item.is_finite][-1:]
+    if own and not everything[own[-1]].is_finite:
+        yield "newest finite", having("checkpoint.is_finite")[-1:]
     for ranking in rules.best:
-        for place, item in enumerate(ranked(everything, ranking), 1):
-            yield f"{BEST} {ranking.metric_key}{f' #{place}' if ranking.keep > 1 else ''}", [item]
-    yield "kept for good", filter(attrgetter("is_pinned"), own)
+        for place, at in enumerate(_ranked_places(everything, ranking), 1):
+            yield f"{BEST} {ranking.metric_key}{f' #{place}' if ranking.keep > 1 else ''}", [at]
+    yield "kept for good", having("checkpoint.is_pinned")
     if every := rules.keep_every_epochs:
-        yield f"every {every} epochs", [item for item in own if item.is_epoch_end and not item.progress.epoch % every]
-    if (count := rules.keep_last) is not None:
+        epochs = column(made, "checkpoint.progress.epoch")
+        yield f"every {every} epochs", [at for at in having("checkpoint.is_epoch_end") if not epochs[at] % every]
+    if (limit := rules.keep_last) is not None:
         # While the run is within its limit, even the earlier save of a step stays.
-        yield f"last {count}", own if len(own) <= count else last(own, count)
+        are_newest = len(own) <= limit or len(tally(made, "step_key")) == len(made)
+        yield f"last {limit}", own[max(len(own) - limit, 0) :] if are_newest else _last_places(everything, own, limit)
     if policy is not None:
-        yield "the retention policy", _checked(policy, own) if own else ()
+        place_of = {everything[at].path: at for at in own}
+        kept = _checked(policy, [everything[at] for at in own]) if own else ()
+        yield "the retention policy", [place_of[item.path] for item in kept]
     elif rules.policy is not None:
         # The manifest has only the function's name, so nothing here can tell what it would let go.
         yield f"{UNKNOWN_POLICY} {rules.policy}", own
-    elif count is None:
-        yield "no limit", own if rules.periodic else [item for item in own if not _SUPERSEDED.issuperset(item.reasons)]
+    elif limit is None:
+        yield "no limit", own if rules.periodic else [at for at in own if set(everything[at].reasons) - _SUPERSEDED]
+
+
+def _last_places(checkpoints: Sequence[Checkpoint], among: Sequence[int], limit: int) -> list[int]:
+    return _distinct(checkpoints, reversed(among), limit)[::-1]
 
 
 def _checked(policy: Policy, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -37,27 +39,42 @@ class Roster(list[Record]):
     def columns(self) -> dict[str, list[Any]]:
         return {}
 
+    @cached_property
+    def tallies(self) -> dict[str, dict[Any, int]]:
+        return {}
+
 
 def checkpoints_of(records: Sequence[Record]) -> Standings:
     return _roster(records).checkpoints
 
 
 def column(records: Sequence[Record], attribute: str) -> Sequence[Any]:
-    """This attribute of each record."""
+    """This attribute of each record. Its name may have dots."""
     columns = _roster(records).columns
     if attribute not in columns:
         columns[attribute] = list(map(attrgetter(attribute), records))
     return columns[attribute]
 
 
+def tally(records: Sequence[Record], attribute: str) -> Mapping[Any, int]:
+    """How many records have each value of this attribute."""
+    tallies = _roster(records).tallies
+    if attribute not in tallies:
+        tallies[attribute] = dict(Counter(map(attrgetter(attribute), records)))
+    return tallies[attribute]
+
+
 def with_added(records: Sequence[Record], record: Record) -> Roster:
     """The new record takes the place of any with its path."""
-    old = without(records, [record.path])
+    old = _roster(records)
+    if record.stem in tally(old, "stem"):
+        old = without(old, [record.path])
     if old and age_order(record) <= age_order(old[-1]):
         return Roster(sorted([*old, record], key=age_order))
     new = Roster(old)
     new.append(record)
-    new.columns = {name: [*values, getattr(record, name)] for name, values in old.columns.copy().items()}
+    new.columns = {name: [*values, attrgetter(name)(record)] for name, values in old.columns.copy().items()}
+    new.tallies = _recounted(old, [record], 1)
     new.checkpoints = Standings((*old.checkpoints, record.checkpoint))
     new.checkpoints.contenders = {key: [*places, len(old)] for key, places in old.checkpoints.contenders.copy().items()}
     return new
@@ -65,11 +82,12 @@ def with_added(records: Sequence[Record], record: Record) -> Roster:
 
 def without(records: Sequence[Record], paths: Collection[str]) -> Roster:
     old = _roster(records)
-    listed = column(old, "path")
-    if not (gone := sorted(listed.index(path) for path in set(paths) if path in listed)):
+    # The search ends with the last of them, and those that go are mostly the oldest.
+    if not (gone := list(islice((at for at, record in enumerate(old) if record.path in paths), len(paths)))):
         return old
     new = Roster(_without_places(old, gone))
     new.columns = {name: _without_places(values, gone) for name, values in old.columns.copy().items()}
+    new.tallies = _recounted(old, [old[at] for at in gone], -1)
     new.checkpoints = Standings(_without_places(old.checkpoints, gone))
     new.checkpoints.contenders = {
         key: [at - bisect.bisect(gone, at) for at in places]
@@ -81,6 +99,15 @@ def without(records: Sequence[Record], paths: Collection[str]) -> Roster:
 
 def _roster(records: Sequence[Record]) -> Roster:
     return records if isinstance(records, Roster) else Roster(records)
+
+
+def _recounted(old: Roster, records: Sequence[Record], change: int) -> dict[str, dict[Any, int]]:
+    tallies = {name: counts.copy() for name, counts in old.tallies.copy().items()}
+    for name, counts in tallies.items():
+        for value in map(attrgetter(name), records):
+            if count := counts.pop(value, 0) + change:
+                counts[value] = count
+    return tallies
 
 
 def _without_places(items: Sequence[T], places: Sequence[int]) -> list[T]:

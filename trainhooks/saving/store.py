@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import logging
-import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -14,7 +13,7 @@ from typing import Any, TypeVar
 from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError, StorageError, UsageError
 from trainhooks.folder import commit, retention, roster
-from trainhooks.folder.catalogue import SPARE_SUFFIX, Catalogue, Checkpoint, Damaged, Record, scan
+from trainhooks.folder.catalogue import Catalogue, Checkpoint, Damaged, Record, scan
 from trainhooks.folder.locate import all_damaged, first_whole
 from trainhooks.folder.ownership import is_made_by, without_other_runs
 from trainhooks.folder.verify import verify
@@ -25,9 +24,6 @@ from trainhooks.ranks import Ranks
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-# What follows the name that a run chose, if that name was taken or is being saved again.
-_VARIANT = re.compile(rf"(-\d+)?({re.escape(SPARE_SUFFIX)})?")
 
 
 class Store:
@@ -140,14 +136,9 @@ class Store:
 
     def saved_before_as(self, name: str, run: Origin) -> list[Manifest]:
         """The manifests of the checkpoints that a save under this name takes the place of, the newest first. Local."""
-        # One search tells that a name is new, as nearly all are.
-        if name not in "/".join(roster.column(self.records, "name")):
+        if name not in roster.tally(self.records, "stem"):
             return []
-        return [
-            record.manifest
-            for record in reversed(self.records)
-            if record.name.startswith(name) and _VARIANT.fullmatch(record.name, len(name)) and is_made_by(record, run)
-        ]
+        return [record.manifest for record in reversed(self.records) if record.stem == name and is_made_by(record, run)]
 
     def _verify(self, record: Record) -> None:
         ranks = self._ranks
