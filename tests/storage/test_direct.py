@@ -109,7 +109,7 @@ def test_lent_memory_is_on_its_way_to_disk_only_until_the_loan_ends(tmp_path, mo
 
     def pwritev(descriptor, pieces, offset):
         time.sleep(0 if most else 0.01)
-        aligned = direct.allocate(BLOCK)
+        aligned = direct.allocate(sum(map(len, pieces)))
         return real(descriptor, memoryview(aligned)[: aligned.write(b"".join(pieces)[:most])], offset)
 
     monkeypatch.setattr(os, "pwritev", pwritev)
@@ -134,3 +134,16 @@ def test_forked_child_does_not_reuse_blocks_whose_pages_it_lacks(tmp_path):
     child.start()
     child.join()
     assert (tmp_path / "child").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_of_writes_and_loans_gives_the_bytes_in_order(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(direct, "_LENT_AT_ONCE", 3 << 20)
+    dice, parts, size = random.Random(seed), [], 0
+    for _ in range(12):
+        start, length = dice.choice([0, 64, 8192]), dice.choice([1, 4096, 300_000, 1 << 20, BLOCK, BLOCK + 5])
+        padding = dice.choice([0, *[-size % direct.PAGE] * 3])
+        parts += [bytes(padding), DATA[:length] if dice.random() < 0.3 else slice(start, start + length)]
+        size += padding + length
+    expected = lend_and_overwrite(tmp_path / "file", parts)
+    assert (tmp_path / "file").read_bytes() == expected

@@ -40,7 +40,8 @@ def write(file: BinaryIO, value: object, content: Content = lambda storage: None
     archive = _Archive(file)
     archive.add_bytes("data.pkl", pickled.getvalue())
     archive.add_bytes("byteorder", sys.byteorder.encode())
-    with file.borrowing() if isinstance(file, HashingWriter) else contextlib.nullcontext(file.write) as lend:
+    size = sum(storage.nbytes() for _, storage in pickler.storages.values())
+    with file.borrowing(size) if isinstance(file, HashingWriter) else contextlib.nullcontext(file.write) as lend:
         for key, storage in pickler.storages.values():
             supplied = content(storage)
             is_steady = not supplied and storage.device.type == "cpu"

@@ -7,6 +7,7 @@ import io
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO
 
 import xxhash
@@ -51,12 +52,16 @@ class HashingWriter(io.RawIOBase):
         return self._pass_on(self._sink.write, data)
 
     @contextlib.contextmanager
-    def borrowing(self) -> Iterator[Callable[[memoryview], object]]:
-        """Gives a ``write`` for memory that stays as it is until the block ends, which a local disk need not copy."""
+    def borrowing(self, least: int = 0) -> Iterator[Callable[[memoryview], object]]:
+        """Gives a ``write`` for memory that stays as it is until the block ends, which a local disk need not copy.
+
+        The file is going to grow by ``least`` bytes or more.
+        """
         if not isinstance(sink := self._sink, DirectWriter):
             yield self.write
             return
-        yield lambda data: self._pass_on(sink.borrow, data)
+        sink.expect(least)
+        yield partial(self._pass_on, sink.borrow)
         sink.give_back()
 
     def _pass_on(self, write: Callable[[memoryview], object], data: Any) -> int:

@@ -11,13 +11,16 @@ import functools
 import mmap
 import os
 import queue
+import sys
 import threading
 import weakref
+from dataclasses import dataclass, field
 
 # Direct I/O takes whole pages, from a page's start in memory to a page's start in the file.
 PAGE = 4096
 _BLOCK = 4 << 20
 _LARGE = 256 << 10
+_LENT_AT_ONCE = 16 << 20
 _WRITERS = 3
 _blocks: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 # Blocks that writers are done with: new memory costs more than the copy into it. This is enough for two files at once.
@@ -52,6 +55,11 @@ def _never_free_in_children() -> None:
     os.register_at_fork(after_in_child=leak)
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _address(writable: memoryview | mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(writable))
 
@@ -63,48 +71,76 @@ def _new_block() -> mmap.mmap:
         return allocate(_BLOCK)
 
 
+@dataclass
+class _Batch:
+    """Bytes that go to the file in one call: ``pieces``, and then what the block has from ``start`` to ``end``."""
+
+    block: mmap.mmap
+    start: int = 0
+    end: int = 0
+    pieces: list[memoryview] = field(default_factory=list)
+    lent_bytes: int = 0
+    # The caller's memory that is yet to be copied into the block, by where it goes.
+    owed: dict[int, memoryview] = field(default_factory=dict)
+
+    def fill(self) -> None:
+        while self.owed:
+            at, data = self.owed.popitem()
+            # This lets other threads run meanwhile.
+            ctypes.memmove(_address(self.block) + at, _address(data), len(data))
+
+    def parts(self) -> list[memoryview]:
+        self.fill()
+        return [*self.pieces, memoryview(self.block)[self.start : self.end]]
+
+
 class DirectWriter:
-    """Gathers bytes into aligned blocks for a few writer threads. Call ``finish`` on success, ``stop`` always."""
+    """Gathers bytes into aligned batches for a few writer threads. Call ``finish`` on success, ``stop`` always."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._block = _new_block()
-        self._filled = 0
-        # The caller's memory that stands in for parts of the block, by where each begins.
-        self._lent: dict[int, memoryview] = {}
+        self._batch = _Batch(_new_block())
         self._has_borrowed = False
         self._offset = 0
         self._direct = False
-        self._full: queue.SimpleQueue[tuple[mmap.mmap, list[memoryview], int] | None] = queue.SimpleQueue()
+        self._full: queue.SimpleQueue[tuple[_Batch, int] | None] = queue.SimpleQueue()
         self._free: queue.SimpleQueue[mmap.mmap] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._error: BaseException | None = None
 
+    def expect(self, size: int) -> None:
+        """At least so many more bytes will come. On ext4, writes that lengthen a file have to take turns."""
+        if size > _BLOCK and sys.platform == "linux":
+            # Not os.posix_fallocate, which writes to every block where a mount lacks the call. A full disk shows later.
+            _libc().fallocate64(self._descriptor, 0, ctypes.c_int64(self._offset), ctypes.c_int64(size))
+
     def write(self, data: memoryview, /) -> None:
-        while data:
-            count = min(len(data), _BLOCK - self._filled)
-            self._put(self._filled, data[:count])
-            self._advance(count)
-            data = data[count:]
+        self._gather(data, later=False)
 
     def borrow(self, data: memoryview, /) -> None:
-        """As ``write``, with no copy of aligned pages. They must stay as they are until ``give_back`` has returned."""
-        if len(data) >= _LARGE and not (data.readonly or self._filled % PAGE or _address(data) % PAGE):
-            self._has_borrowed = True
-            while count := min(len(data) - len(data) % PAGE, _BLOCK - self._filled):
-                self._lent[self._filled] = data[:count]
-                self._advance(count)
-                data = data[count:]
-        self.write(data)
+        """As ``write``, for memory that stays as it is until ``give_back`` has returned."""
+        batch = self._batch
+        self._has_borrowed = True
+        if len(data) >= _LARGE and not (data.readonly or batch.end % PAGE or _address(data) % PAGE):
+            whole = len(data) - len(data) % PAGE
+            batch.pieces += [memoryview(batch.block)[batch.start : batch.end], data[:whole]]
+            batch.start, batch.lent_bytes, data = batch.end, batch.lent_bytes + whole, data[whole:]
+            if batch.lent_bytes >= _LENT_AT_ONCE:
+                self._hand_over()
+        self._gather(data, later=True)
 
     def give_back(self) -> None:
-        while self._lent:
-            self._put(*self._lent.popitem())
-        if self._has_borrowed:
-            self._has_borrowed = False
-            # Once every block is free, no write is under way.
-            for block in [self._free.get() for _ in self._threads]:
-                self._free.put(block)
+        if not self._has_borrowed:
+            return
+        self._has_borrowed, batch = False, self._batch
+        batch.fill()
+        if batch.pieces:
+            rest, batch.end = batch.block[batch.start : batch.end], batch.start
+            self._hand_over()
+            self.write(memoryview(rest))
+        # Once every block is free, no write is under way.
+        for block in [self._free.get() for _ in self._threads]:
+            self._free.put(block)
 
     def finish(self) -> None:
         self.give_back()
@@ -113,8 +149,8 @@ class DirectWriter:
             raise self._error
         if self._direct:
             self._set_direct(False)  # The tail is not a whole number of sectors.
-        self._write_at([memoryview(self._block)[: self._filled]], self._offset)
-        _spare.extend([self._block, *(self._free.get() for _ in range(self._free.qsize()))])
+        self._write_at(self._batch.parts(), self._offset)
+        _spare.extend([self._batch.block, *(self._free.get() for _ in range(self._free.qsize()))])
 
     def stop(self) -> None:
         for _ in self._threads:
@@ -123,17 +159,19 @@ class DirectWriter:
             thread.join()
         self._threads = []
 
-    def _put(self, start: int, data: memoryview) -> None:
-        if len(data) < _LARGE or data.readonly:
-            self._block[start : start + len(data)] = data
-        else:
-            # This lets other threads run meanwhile.
-            ctypes.memmove(_address(self._block) + start, _address(data), len(data))
-
-    def _advance(self, count: int) -> None:
-        self._filled += count
-        if self._filled == _BLOCK:
-            self._hand_over()
+    def _gather(self, data: memoryview, *, later: bool) -> None:
+        while data:
+            batch = self._batch
+            part, data = data[: _BLOCK - batch.end], data[_BLOCK - batch.end :]
+            if len(part) < _LARGE or part.readonly:
+                batch.block[batch.end : batch.end + len(part)] = part
+            else:
+                batch.owed[batch.end] = part
+                if not later:
+                    batch.fill()
+            batch.end += len(part)
+            if batch.end == _BLOCK:
+                self._hand_over()
 
     def _hand_over(self) -> None:
         if self._error is not None:
@@ -145,23 +183,19 @@ class DirectWriter:
                 thread = threading.Thread(target=self._drain, name="trainhooks-disk", daemon=True)
                 thread.start()
                 self._threads.append(thread)
-        own, pieces, end = memoryview(self._block), [], 0
-        for start, lent in self._lent.items():
-            pieces += [own[end:start], lent]
-            end = start + len(lent)
-        self._full.put((self._block, [*pieces, own[end:]], self._offset))
-        self._offset, self._lent = self._offset + _BLOCK, {}
-        self._block, self._filled = self._free.get(), 0
+        self._full.put((self._batch, self._offset))
+        self._offset += self._batch.end + self._batch.lent_bytes
+        self._batch = _Batch(self._free.get())
 
     def _drain(self) -> None:
         while (job := self._full.get()) is not None:
-            block, pieces, offset = job
+            batch, offset = job
             try:
                 if self._error is None:
-                    self._write_at(pieces, offset)
+                    self._write_at(batch.parts(), offset)
             except BaseException as error:
                 self._error = error
-            self._free.put(block)
+            self._free.put(batch.block)
 
     def _write_at(self, pieces: list[memoryview], offset: int) -> None:
         while pieces := [piece for piece in pieces if piece]:
