@@ -31,7 +31,8 @@ def is_wrapper(module: Module) -> bool:
 
 
 def wrappers(model: Module) -> list[Any]:
-    return list(filter(is_wrapper, model.modules())) if "torch.distributed.fsdp" in sys.modules else []
+    may_have_any = "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
+    return list(filter(is_wrapper, model.modules())) if may_have_any else []
 
 
 def is_flattened(parameter: torch.Tensor) -> bool:

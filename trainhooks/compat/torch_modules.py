@@ -35,6 +35,7 @@ parameter_table: Callable[[Module], Mapping[str, Parameter | None]] = attrgetter
 buffer_table: Callable[[Module], Mapping[str, Tensor | None]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
+_HOOK_TABLES = [(stage, f"_{stage}_hooks") for stage in ("forward_pre", "forward", "backward_pre", "backward")]
 _FSDP2 = "torch.distributed.fsdp._fully_shard"
 # `load_weights` does the work of these hooks and loaders itself.
 _UNDERSTOOD_HOOKS = (_FSDP2, "torch.distributed.algorithms._checkpoint", "torch.nn.modules.lazy")
@@ -82,5 +83,4 @@ def set_metadata(state_dict: StateT, metadata: Mapping[str, Any] | None) -> Stat
 def call_hooks(module: Module) -> dict[str, list[Any]]:
     """The hooks that run with a layer's passes, for the stages that have any. torch has no public way to list them."""
     tables = vars(module)
-    stages = ("forward_pre", "forward", "backward_pre", "backward")
-    return {stage: list(table.values()) for stage in stages if (table := tables.get(f"_{stage}_hooks"))}
+    return {stage: list(table.values()) for stage, name in _HOOK_TABLES if (table := tables.get(name))}

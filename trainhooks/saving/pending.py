@@ -1,7 +1,7 @@
 """The part of a save's stall that is done beside the next step: copies of some tensors, and hashes of others.
 
-Each reads a lazy copy, so what the job writes meanwhile cannot reach it. Only a write that bypasses torch can, and a
-probe of the bytes is there to notice that.
+Each reads a lazy copy, so what the job writes meanwhile cannot reach it. Only a write that bypasses torch can, which the
+hash notices, or a probe of the bytes.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ class TouchedError(TrainhooksError):
 class _Task:
     """Reads one tensor as it was when the task was made. ``read`` says whether it found what it should."""
 
-    def __init__(self, live: torch.Tensor, lazy: torch.Tensor, read: Callable[[torch.Tensor, object], bool]) -> None:
+    def __init__(self, live: torch.Tensor, lazy: torch.Tensor, read: Callable[[torch.Tensor], bool]) -> None:
         self._tensors: tuple[torch.Tensor, torch.Tensor] | None = live, lazy
-        self._read, self._probe, self._lock = read, _probe(lazy, whole=lazy.is_cuda), threading.Lock()
+        self._read, self._lock = read, threading.Lock()
         self.is_intact: bool | None = None
 
     def run(self) -> None:
@@ -48,7 +48,7 @@ class _Task:
 
     def _checked(self, lazy: torch.Tensor) -> bool:
         with _beside_training(lazy.device), torch.inference_mode(False), torch.no_grad():
-            return self._read(lazy, self._probe) and _same(_probe(lazy, whole=lazy.is_cuda), self._probe)
+            return self._read(lazy)
 
 
 class Pending:
@@ -62,15 +62,16 @@ class Pending:
 
     def copy_later(self, tensor: torch.Tensor, buffer: torch.Tensor) -> bool:
         """Take on the copy, if that can be done."""
+        probe = _probe(tensor, whole=tensor.is_cuda)
 
-        def copy(lazy: torch.Tensor, probe: object) -> bool:
-            return _same(_probe(buffer.copy_(lazy), whole=lazy.is_cuda), probe)
+        def copy(lazy: torch.Tensor) -> bool:
+            return all(_same(_probe(one, whole=lazy.is_cuda), probe) for one in (buffer.copy_(lazy), lazy))
 
         return self._add(self._copies, tensor, copy)
 
     def check_later(self, tensor: torch.Tensor, expected: str) -> bool:
         """Take on the check that the tensor has this fingerprint, if that can be done."""
-        return self._add(self._hashes, tensor, lambda lazy, probe: fingerprint(lazy) == expected)
+        return self._add(self._hashes, tensor, lambda lazy: fingerprint(lazy) == expected)
 
     def finish(self) -> None:
         """On the writer, before it reads the snapshot."""
@@ -92,7 +93,7 @@ class Pending:
             self.was_in_the_way |= task.release()
 
     @staticmethod
-    def _add(tasks: list[_Task], tensor: torch.Tensor, read: Callable[[torch.Tensor, object], bool]) -> bool:
+    def _add(tasks: list[_Task], tensor: torch.Tensor, read: Callable[[torch.Tensor], bool]) -> bool:
         if (lazy := lazy_copies.lazy_copy(tensor)) is not None:
             tasks.append(_Task(tensor, lazy, read))
         return lazy is not None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ def is_finite(weights: Mapping[str, Any], buffers: Container[str]) -> bool:
         parts = (part.float() for part in tensor.reshape(-1).split(_CAST_AT_ONCE)) if tensor.itemsize == 1 else [tensor]
         for part in parts:
             # A finite sum settles it in one pass. Otherwise the extremes tell an overflow from a bad value.
-            if not part.sum().isfinite():
+            if not math.isfinite(part.sum().item()):
                 extremes = torch.stack(part.aminmax())
                 if extremes.isnan().any() or (name not in buffers and extremes.isinf().any()):
                     return False

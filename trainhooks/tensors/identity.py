@@ -6,7 +6,6 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.torch_tensors import local_shard, storage_id
 from trainhooks.compat.training import with_local_part
@@ -15,6 +14,7 @@ from trainhooks.compat.versions import sliced_like
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+_ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 _MESHES: weakref.WeakKeyDictionary[Any, Sequence[int]] = weakref.WeakKeyDictionary()
 
 
@@ -26,13 +26,12 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
 
 def is_dense(value: torch.Tensor) -> bool:
     """Whether this is an ordinary strided tensor: not sparse, quantized, lazy or of a subclass."""
-    ordinary = type(value) in (torch.Tensor, torch.nn.Parameter)
-    return ordinary and value.layout == torch.strided and not value.is_quantized and not value.is_nested
+    return type(value) in _ORDINARY and value.layout is torch.strided and not (value.is_quantized or value.is_nested)
 
 
 def local_part(value: Any) -> Any:
     """This rank's shard of a DTensor; any other value as it is."""
-    return local_shard(value) if is_dtensor(value) else value
+    return local_shard(value) if type(value) not in _ORDINARY and is_dtensor(value) else value
 
 
 def on_mesh(sharded: "DTensor") -> "DTensor":
@@ -51,7 +50,7 @@ def mesh_ranks(sharded: "DTensor") -> Sequence[int]:
 def identity(value: object) -> Hashable:
     """Equal for tied tensors, also after `detach`. It holds only while the value is alive."""
     local = local_part(value)
-    if not isinstance(local, torch.Tensor) or is_lazy(local) or not is_dense(local):
+    if not is_dense(local):
         return id(value)
     # The storage object, not its address: empty shards all have address 0, and every rank must find the same ties.
     storage = storage_id(local.untyped_storage())

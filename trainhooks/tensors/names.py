@@ -86,20 +86,25 @@ def unwrapped_buffers(model: Module) -> dict[str, Tensor]:
 
 
 def _registered(model: Module, table: Callable[[Module], Mapping[str, TensorT | None]]) -> dict[str, TensorT]:
-    slots = ((prefix + name, value) for prefix, module in walk(model) for name, value in table(module).items())
-    return {name: value for name, value in slots if value is not None}
+    return {
+        prefix + name: value
+        for prefix, module in walk(model)
+        for name, value in table(module).items()
+        if value is not None
+    }
 
 
 def unwrapped_state_dict(model: Module) -> OrderedDict[str, Any]:
     """`model.state_dict()` as the same model without wrappers would give it, `_metadata` included."""
     state = fsdp1.state_dict(model)
-    rename = path_unwrapper(model)
-    result = OrderedDict((rename_owner(name, rename), value) for name, value in state.items())
+    rename, kinds = path_unwrapper(model), {type(module) for _, module in walk(model)}
+    is_wrapped = StageList in kinds or any(map(_child_wrapped_by, kinds))
+    result = OrderedDict(((rename_owner(key, rename), value) for key, value in state.items()) if is_wrapped else state)
     if deepspeed_objects.is_in_use():
         result.update(_outlines(model, result))
     if (metadata := metadata_of(state)) is not None:
         # The wrapped module comes after its wrapper, so its version is the one that stays.
-        set_metadata(result, {rename(path): entry for path, entry in metadata.items()})
+        set_metadata(result, {rename(path): entry for path, entry in metadata.items()} if is_wrapped else metadata)
     return result
 
 

@@ -207,7 +207,7 @@ def _set_attribute(holder: Any, name: str, value: Any, *, as_buffer: bool) -> No
     kind: type = type(owner)
     table: Any = limits.own_dict(owner)
     hides_method = name not in table and type(inspect.getattr_static(kind, name, None)) is types.FunctionType
-    if name.startswith("__") or hides_method or limits.is_ignored(owner, name):
+    if name.startswith("__") or hides_method or name in limits.ignored(owner):
         raise NoPlaceError
     if (member := limits.reading_of(kind).slots.get(name)) is not None:
         member.__delete__(owner) if value is _ABSENT else member.__set__(owner, value)

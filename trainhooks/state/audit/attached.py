@@ -23,7 +23,7 @@ def class_values(value: object) -> Iterator[tuple[tuple[str, str], Any]]:
     """The numbers and generators that the script's own classes keep for all their instances."""
     kind: type = type(value)
     for name, base in class_attributes(kind).items():
-        if not limits.is_ignored(value, name):
+        if name not in limits.ignored(value):
             yield ("class", name), vars(base).get(name)
 
 
@@ -42,7 +42,7 @@ def class_attributes(kind: type) -> dict[str, type]:
 def own_hooks(module: Module) -> Iterator[tuple[tuple[str, str], Any]]:
     """The script's hooks on this layer. Libraries add and remove theirs as they need them."""
     for stage, hooks in call_hooks(module).items():
-        if not limits.is_ignored(module, "hooks"):
+        if "hooks" not in limits.ignored(module):
             yield from ((("hooks", f"{stage} {number}"), hook) for number, hook in enumerate(filter(_is_own, hooks)))
 
 
@@ -66,7 +66,8 @@ def bound_generators(function: Any) -> Iterator[tuple[tuple[str, str], Any]]:
 
 def parameter_attributes(parameter: torch.nn.Parameter) -> dict[str, Any]:
     """A subclass keeps its own workings there, and libraries their marks under private names."""
-    table = limits.own_dict(parameter) if type(parameter) is torch.nn.Parameter and not is_managed(parameter) else {}
+    if type(parameter) is not torch.nn.Parameter or not (table := vars(parameter)) or is_managed(parameter):
+        return {}
     return {name: item for name, item in table.items() if not name.startswith("_") and name != limits.IGNORE}
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from trainhooks.state.audit.survey import Kind, Node, Path
 
+_VALUE = Kind.VALUE
+_CONTAINERS = (Kind.DICT, Kind.LIST)
 _HOLDERS = (Kind.OBJECT, Kind.DICT, Kind.LIST)
 _TENSORS = (Kind.TENSOR, Kind.SAVED)
 _DATA = (Kind.VALUE, Kind.TENSOR, Kind.DICT, Kind.LIST, Kind.GENERATOR)
@@ -90,10 +92,15 @@ def _has_same_carrier(before: Node, now: Node) -> bool:
 def _within(
     before: Node, now: Node, path: Path, owner: Node, attribute: Path, known: Collection[Path]
 ) -> Iterator[Change]:
-    is_owner = now.kind not in (Kind.DICT, Kind.LIST)
+    is_owner = now.kind not in _CONTAINERS
     owner = now if is_owner else owner
     for step, child in now.children.items():
-        earlier, here = before.children.get(step), (*path, step)
+        earlier = before.children.get(step)
+        # Nearly all are numbers and flags that are as they were.
+        is_same = earlier is not None and child.kind is earlier.kind is _VALUE and child.mark == earlier.mark
+        if is_same and not (known and (*path, step) in known):
+            continue
+        here = (*path, step)
         named = here if is_owner else attribute
         is_known = here in known and child.kind not in (Kind.SAVED, Kind.OBJECT)
         if earlier is not None and not is_known and is_alike(earlier, child):

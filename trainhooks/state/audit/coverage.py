@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.torch_tensors import storage_id
 from trainhooks.formats import long_lists, plain
@@ -83,4 +82,4 @@ class Coverage:
 
 def _memory(tensor: torch.Tensor) -> int:
     local = local_part(tensor)
-    return storage_id(local.untyped_storage()) if is_dense(local) and not is_lazy(local) else id(tensor)
+    return storage_id(local.untyped_storage()) if is_dense(local) else id(tensor)

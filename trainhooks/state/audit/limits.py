@@ -20,6 +20,7 @@ from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trainhooks.compat import bookkeeping, deepspeed_objects
+from trainhooks.compat.bookkeeping import PREFIXES
 
 # A class lists under this name the attributes that the audit is to leave alone.
 IGNORE = "trainhooks_ignore"
@@ -92,14 +93,10 @@ def attributes(value: object) -> dict[str, Any]:
     """What the object itself holds. No property and no ``__getattr__`` is called."""
     kind: type = type(value)
     reading, table = reading_of(kind), own_dict(value)
-    skipped = reading.skipped | _names(table[IGNORE]) if IGNORE in table else reading.skipped
+    skipped = ignored(value)
     if added := deepspeed_objects.own_attributes(table):
         skipped |= added
-    found = {
-        name: item
-        for name, item in table.items()
-        if name not in skipped and type(name) is str and not name.startswith(bookkeeping.PREFIXES)
-    }
+    found = {name: table[name] for name in _read_names(tuple(table), skipped)}
     if "step" in found and bookkeeping.is_schedulers_patch(found["step"]):
         del found["step"]
     for name, member in reading.slots.items():
@@ -110,9 +107,11 @@ def attributes(value: object) -> dict[str, Any]:
     return found
 
 
-def is_ignored(owner: object, name: str) -> bool:
+def ignored(owner: object) -> frozenset[str]:
+    """The attributes that the audit leaves alone."""
     kind: type = type(owner)
-    return name in reading_of(kind).skipped or name in _names(own_dict(owner).get(IGNORE, ()))
+    skipped, table = reading_of(kind).skipped, own_dict(owner)
+    return skipped | _names(table[IGNORE]) if IGNORE in table else skipped
 
 
 def is_client(value: object) -> bool:
@@ -123,6 +122,11 @@ def is_client(value: object) -> bool:
     near = list(own_dict(value).values())
     further = (item for part in near if not issubclass(type(part), _NEVER_STATE) for item in own_dict(part).values())
     return any(issubclass(type(item), _RESOURCES) for item in (*near, *further))
+
+
+@lru_cache(maxsize=1024)
+def _read_names(names: tuple[Any, ...], skipped: frozenset[str]) -> list[str]:
+    return [name for name in names if name not in skipped and type(name) is str and not name.startswith(PREFIXES)]
 
 
 def _names(given: object) -> frozenset[str]:

@@ -146,14 +146,17 @@ class Survey:
         if self._left < 0 or len(path) > _MAX_DEPTH:
             self.unfinished = self.unfinished or path
             return Node(Kind.SERVICE, value)
+        if issubclass(kind, Module):
+            return self._once(Kind.OBJECT, value, unwrap(value), path)
+        if kind is torch.nn.Parameter:
+            return self._once(Kind.TENSOR, value, value, path)
         if issubclass(kind, (enum.Enum, np.generic, PurePath, *marks.SCALARS)):
             return Node(Kind.VALUE, value, (kind, repr(value)))
         if issubclass(kind, (set, frozenset)):
             return Node(Kind.VALUE, value, (kind, len(value), hash(frozenset(value))))
         if issubclass(kind, tuple):
             return self._sequence(value, path)
-        inner = unwrap(value) if issubclass(kind, Module) else value
-        node_kind = _kind_of(inner)
+        node_kind = _kind_of(value)
         if id(value) in self._elsewhere or (node_kind is Kind.SCALER and len(path) == 1):
             return Node(Kind.SAVED, value)
         if node_kind is Kind.SERVICE:
@@ -161,9 +164,12 @@ class Survey:
         if node_kind is Kind.OPAQUE:
             generators = self._children(attached.bound_generators(value), path)
             return Node(node_kind, value, marks.of_opaque(value), generators)
+        return self._once(node_kind, value, value, path)
+
+    def _once(self, kind: Kind, value: Any, inner: Any, path: Path) -> Node:
         if not self._claim(inner, path):
             return Node(Kind.REFERENCE, value, self._homes[id(inner)])
-        node = self._look_into(node_kind, inner, path)
+        node = self._look_into(kind, inner, path)
         node.value, node.identity = value, id(inner)
         return node
 
@@ -212,8 +218,9 @@ class Survey:
         if isinstance(value, Module):
             tensors = {**dict(parameter_table(value).items()), **dict(buffer_table(value).items())}
             registered = {**tensors, **dict(child_table(value).items())}
-            found = {name: item for name, item in registered.items() if not limits.is_ignored(value, name)} | found
-            if self._coverage is not None:
+            ignored = limits.ignored(value)
+            found = {name: item for name, item in registered.items() if name not in ignored} | found
+            if tensors and self._coverage is not None:
                 # A sharded or quantized tensor leaves no trace in the state dict by which to know it again.
                 unsaved = unsaved_buffers(value)
                 self._coverage.add(
@@ -243,8 +250,6 @@ class Survey:
 
 def _kind_of(value: Any) -> Kind:
     kind: Any = type(value)
-    if issubclass(kind, Module):
-        return Kind.OBJECT
     if issubclass(kind, random.SystemRandom):
         return Kind.SERVICE
     for bases, found in _KINDS:

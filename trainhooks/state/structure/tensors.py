@@ -6,8 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
@@ -23,8 +22,7 @@ from trainhooks.weights.receivers import is_expanded
 Changes = Mapping[str, Mapping[str, Any] | None]
 
 
-@dataclass(frozen=True)
-class _Form:
+class _Form(NamedTuple):
     """``tie`` is the first name that has this very tensor, if that is another."""
 
     dtype: torch.dtype
@@ -40,8 +38,9 @@ class Blueprint:
     def __init__(self, module: Module, state: Mapping[str, Any]) -> None:
         # The job may drop a module that is not its model.
         self._module = weakref.ref(module)
-        self._forms = _forms(module, state)
-        self._buffers = {name: weakref.ref(value) for name, value in unwrapped_buffers(module).items()}
+        buffers = unwrapped_buffers(module)
+        self._forms = _forms(unwrapped_parameters(module), buffers, state)
+        self._buffers = {name: weakref.ref(value) for name, value in buffers.items()}
         self._hooks = {prefix: forward_hook_count(part) for prefix, part in walk(module)}
         # Such a module may make its own tensors fit what it is given.
         self._loaders = {prefix for prefix, part in walk(module) if has_own_loading(part, part is unwrap(module))}
@@ -50,7 +49,8 @@ class Blueprint:
         """What a resume can make again; and, in words, what it cannot."""
         module = self._module()
         assert module is not None
-        now, buffers = _forms(module, state), unwrapped_buffers(module)
+        buffers = unwrapped_buffers(module)
+        now = _forms(unwrapped_parameters(module), buffers, state)
         remade: dict[str, Mapping[str, Any] | None] = {}
         lost, owners = [], functools.cache(lambda: dict(walk(module)))
         for name in {**self._forms, **now}:
@@ -91,19 +91,21 @@ class Blueprint:
         return f"has become {new.dtype}" if new.strides is None and old.dtype != new.dtype else None
 
 
-def _forms(module: Module, state: Mapping[str, Any]) -> dict[str, _Form | None]:
+def _forms(
+    parameters: Mapping[str, torch.Tensor], buffers: Mapping[str, torch.Tensor], state: Mapping[str, Any]
+) -> dict[str, _Form | None]:
     """None stands for a lazy tensor, which takes any form."""
     first: dict[Hashable, str] = {}
     forms: dict[str, _Form | None] = {}
-    for tensors, is_parameter in ((unwrapped_parameters(module), True), (unwrapped_buffers(module), False)):
+    for tensors, is_parameter in ((parameters, True), (buffers, False)):
         for name in tensors:
             if not isinstance(value := state.get(name), torch.Tensor):
                 continue
-            if is_lazy(value):
+            strides = value.stride() if is_dense(value) else None
+            if strides is None and is_lazy(value):
                 forms[name] = None
                 continue
-            tie = first.setdefault(identity(value) if is_dense(value) else id(tensors[name]), name)
-            strides = value.stride() if is_dense(value) else None
+            tie = first.setdefault(id(tensors[name]) if strides is None else identity(value), name)
             forms[name] = _Form(value.dtype, value.shape, strides, None if tie == name else tie, is_parameter)
     return forms
 
