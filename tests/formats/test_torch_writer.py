@@ -72,3 +72,15 @@ def test_staged_tensors_reach_the_disk_from_where_they_lie_and_give_the_same_fil
     assert {staged["a"].data_ptr(), staged["b"].data_ptr()} <= set(sources)
     assert (tmp_path / "staged.pth").read_bytes() == (tmp_path / "live.pth").read_bytes()
     assert_same(torch.load(tmp_path / "staged.pth"), state)
+
+
+def test_the_quick_way_to_pickle_a_tensor_gives_torchs_own_bytes(monkeypatch):
+    flat, marked = torch.arange(24.0), torch.ones(2)
+    marked.note = "mine"
+    state = [flat, flat[3:15].view(3, 4).t(), flat.view(torch.int64), flat[:0], flat[1], flat[:1].expand(5), marked]
+    state += [flat.half(), flat.bfloat16(), flat.double(), flat.to_sparse(), torch.ones(2, requires_grad=True)]
+    state += [torch.nn.Parameter(flat), torch.ones(2, dtype=torch.complex64).conj().imag]
+    torch_writer.write(quick := io.BytesIO(), state)
+    monkeypatch.setattr(torch_writer, "quick_reduction", lambda value: None)
+    torch_writer.write(slow := io.BytesIO(), state)
+    assert quick.getvalue() == slow.getvalue()

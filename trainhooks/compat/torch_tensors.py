@@ -1,8 +1,9 @@
 """The memory behind a tensor, where torch has no public way to it that serves."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +13,38 @@ storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 local_shard: Callable[[Any], torch.Tensor] = attrgetter("_local_tensor")
 
 
-def pickled_parts(storage: torch.storage.TypedStorage) -> tuple[torch.UntypedStorage, type]:
-    """A typed storage's memory, and the class that `torch.save` names for it. The public calls warn of deprecation."""
-    return storage._untyped_storage, getattr(torch, storage._pickle_storage_type())
+class _TypedMemory(NamedTuple):
+    """What a ``TypedStorage`` says, at a tenth of its cost."""
+
+    memory: torch.UntypedStorage
+    dtype: torch.dtype
+    kind: type
+
+
+PICKLED_STORAGES = frozenset({torch.storage.TypedStorage, torch.UntypedStorage, _TypedMemory})
+_KINDS: dict[torch.dtype, type] = {
+    torch.float32: torch.FloatStorage,
+    torch.float16: torch.HalfStorage,
+    torch.bfloat16: torch.BFloat16Storage,
+    torch.int64: torch.LongStorage,
+}
+
+
+def pickled_parts(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype, type]:
+    """A storage's memory, its dtype and the class that `torch.save` names. The public calls warn of deprecation."""
+    if type(storage) is _TypedMemory:
+        return storage
+    if type(storage) is torch.UntypedStorage:
+        return storage, torch.uint8, torch.UntypedStorage
+    return storage._untyped_storage, storage.dtype, getattr(torch, storage._pickle_storage_type())
+
+
+def quick_reduction(value: Any) -> tuple[Any, ...] | None:
+    """What `__reduce_ex__` gives for the most ordinary tensors, without its many checks. None for any other value."""
+    if type(value) is not torch.Tensor or value.dtype not in _KINDS or value.layout is not torch.strided:
+        return None
+    if not value.is_cpu or value.requires_grad or value.is_nested or value.is_neg() or vars(value):
+        return None
+    memory = _TypedMemory(value.untyped_storage(), value.dtype, _KINDS[value.dtype])
+    form = value.storage_offset(), tuple(value.shape), value.stride()
+    return torch._utils._rebuild_tensor_v2, (memory, *form, False, OrderedDict())

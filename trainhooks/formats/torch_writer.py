@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import torch
 from zlib_ng import zlib_ng
 
-from trainhooks.compat.torch_tensors import pickled_parts, storage_id
+from trainhooks.compat.torch_tensors import PICKLED_STORAGES, pickled_parts, quick_reduction, storage_id
 from trainhooks.storage.digest import CHUNK, HashingWriter
 from trainhooks.storage.direct import alignment_for
 
@@ -59,13 +59,13 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, protocol=2)
         self.storages: dict[tuple[int, torch.dtype], tuple[str, torch.UntypedStorage]] = {}
 
+    def reducer_override(self, obj: Any) -> Any:
+        return quick_reduction(obj) or NotImplemented
+
     def persistent_id(self, obj: Any) -> tuple[object, ...] | None:
-        if type(obj) is torch.storage.TypedStorage:
-            (storage, kind), dtype = pickled_parts(obj), obj.dtype
-        elif type(obj) is torch.UntypedStorage:
-            storage, dtype, kind = obj, torch.uint8, torch.UntypedStorage
-        else:
+        if type(obj) not in PICKLED_STORAGES:
             return None
+        storage, dtype, kind = pickled_parts(obj)
         key, _ = self.storages.setdefault((storage_id(storage), dtype), (str(len(self.storages)), storage))
         return "storage", kind, key, "cpu", storage.nbytes() // dtype.itemsize
 

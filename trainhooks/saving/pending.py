@@ -1,7 +1,7 @@
 """The part of a save's stall that is done beside the next step: copies of some tensors, and hashes of others.
 
-Each reads a lazy copy, so what the job writes meanwhile cannot reach it. Only a write that bypasses torch can, which the
-hash notices, or a probe of the bytes.
+Each reads a lazy copy, so what the job writes meanwhile cannot reach it. Only a write that bypasses torch can. The hash
+notices that, and for a copy a probe of the bytes does.
 """
 
 from __future__ import annotations
