@@ -10,6 +10,7 @@ from torch.distributed.pipelining import PipelineStage
 
 from tests.versions import fsdp_on_cpu
 from trainhooks.compat import fsdp1, pipelining
+from trainhooks.weights.loading import plan_load
 
 
 @fsdp_on_cpu
@@ -43,3 +44,18 @@ def test_taking_the_state_neither_warns_nor_brings_back_the_users_warnings(mesh)
 
 def test_a_stage_has_the_methods_that_make_its_trial_passes():
     assert all(callable(getattr(PipelineStage, name)) for name in pipelining.TRIAL_PASSES)
+
+
+@fsdp_on_cpu
+@pytest.mark.filterwarnings("ignore:FSDP is switching")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_a_load_counts_and_checks_the_tensors_within_a_flat_parameter(mesh, use_orig_params):
+    def layers():
+        return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+
+    weights = layers().state_dict()
+    model = FullyShardedDataParallel(layers(), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    plan = plan_load(model, weights, strict=True)
+    plan.apply()
+    assert sorted(plan.loaded) == sorted(plan.by_own_code) == sorted(weights)
+    assert torch.equal(fsdp1.state_dict(model)["0.weight"], weights["0.weight"])

@@ -37,7 +37,12 @@ def wrappers(model: Module) -> list[Any]:
 
 def is_flattened(parameter: torch.Tensor) -> bool:
     """Whether this is a flat parameter, or with ``use_orig_params`` a stretch of one."""
-    return any(getattr(parameter, mark, False) for mark in ("_is_flat_param", "_fsdp_flattened"))
+    return is_flat(parameter) or bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+def is_flat(parameter: torch.Tensor) -> bool:
+    """Whether this stands for many tensors, which state dicts have under their own names."""
+    return bool(getattr(parameter, "_is_flat_param", False))
 
 
 def holds_unreduced_gradients(module: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from trainhooks.compat import fsdp1
 from trainhooks.errors import MismatchError, UsageError
 from trainhooks.formats.declared import remedy
 from trainhooks.formats.plain import Unbuilt, leaves
@@ -239,13 +240,16 @@ class LoadPlan:
                 outcome = [name for name in places.owners if name not in self._values], self.unexpected
             lacking += [prefix + name for name in outcome[0]]
             unexpected += [prefix + name for name in outcome[1]]
-        registered, refused = {places.hooked_prefix(name) for name in places.owners} | {None}, set(unexpected)
-        self._unregistered = [
-            name for name in self._values if places.hooked_prefix(name) not in registered and name not in refused
-        ]
+        # A flat parameter of FSDP1 is in no state dict, and the tensors within it are not registered.
+        flat = [name for name, tensor in places.tensors.items() if fsdp1.is_flat(tensor)]
+        registered = {places.hooked_prefix(name) for name in places.owners} - set(map(places.hooked_prefix, flat))
+        known = {*unexpected, *places.owners}
+        bare = places.hooked.keys() - registered
+        self._unregistered = [name for name in self._values if places.hooked_prefix(name) in bare and name not in known]
         if len(unexpected) == len(self._values):  # A hook that forgives missing keys has not loaded them.
             lacking = list(places.owners)
         self._conclude(lacking, unexpected, [], settled=lambda name: True)
+        self.loaded = [name for name in self.loaded if name not in flat]
 
 
 def _same(first: torch.Tensor, second: torch.Tensor, receiver: torch.Tensor) -> bool:
