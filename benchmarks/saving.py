@@ -146,8 +146,9 @@ def end_to_end(options):
         return seconds(lambda: [workload.step() for _ in range(STEPS)])
 
     def added(saver):
-        # The machine's speed drifts, so each save has its own steps to compare with.
-        taken = -steps() + seconds(lambda: train(saver))
+        # The first step after a pause is slower. And the machine's speed drifts, so steps on both sides are taken off.
+        workload.step()
+        taken = -steps() / 2 + seconds(lambda: train(saver)) - steps() / 2
         saver.clear()
         os.sync()
         return taken
