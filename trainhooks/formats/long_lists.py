@@ -103,9 +103,8 @@ class _Encoder(plain.Encoder):
         if kind is tuple:
             return list(rows)
         # The types of all keys, since a set of them would take np.str_("a") for "a".
-        if kind is dict and (
-            set(map(type, chain.from_iterable(rows))) - {str} or TAG in set(chain.from_iterable(rows))
-        ):
+        keys = list(chain.from_iterable(rows)) if kind is dict else []
+        if set(map(type, keys)) - {str} or TAG in keys:
             return None
         stored = list(map(dict.copy, rows) if kind is dict else map(list.copy, rows))
         # A row that nothing else holds cannot be met again, and nobody can tell whether a load has replaced it.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from trainhooks.compat import vector_math
 from trainhooks.errors import DamageError, TrainhooksError, UsageError
@@ -12,6 +14,7 @@ from trainhooks.folder.ownership import latest_rules
 from trainhooks.folder.retention import best_records
 from trainhooks.folder.rollback import skips_in_force
 from trainhooks.formats.manifest import Origin, Ranking
+from trainhooks.formats.trainer_state import StoredState
 from trainhooks.hooks.context import HookContext
 from trainhooks.hooks.requests import StartPolicy, Wishes, is_abort
 from trainhooks.journal.launches import read_launches
@@ -125,13 +128,13 @@ class Launch:
             if most == -negated_least:
                 position.cursor.while_replaying = self.points.reach_in_replay
 
-    def check_savable(self) -> None:
-        check_savable(live_state(self._state), self._ranks, layout_of(self._processor).check)
+    def check_savable(self) -> tuple[Mapping[str, Any], StoredState]:
+        return check_savable(live_state(self._state), self._ranks, layout_of(self._processor).check)
 
     def check_first_step(self) -> None:
         """Much state appears only with the first step."""
         self.points.agree(Point.STEP_END)
-        self._saver.prepare(*check_savable(live_state(self._state), self._ranks, layout_of(self._processor).check))
+        self._saver.prepare(*self.check_savable())
         if problem := self._findings.announce(self._ranks):
             self.context.request_error(problem)
 

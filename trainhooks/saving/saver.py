@@ -166,7 +166,7 @@ class Saver:
             self._deferral.stop()
             self.was_dropped = True
             if self._ranks.is_leader:
-                log.warning("%s was dropped, and is taken again with nothing deferred. %s", name, outcome.error)
+                log.warning("%s was dropped, and is taken again if training goes on. %s", name, outcome.error)
             return replace(outcome, error=None)
         if isinstance(outcome.error, WriteCancelledError):
             if not flight.is_abandoned:
