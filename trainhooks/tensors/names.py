@@ -97,7 +97,8 @@ def _registered(model: Module, table: Callable[[Module], Mapping[str, TensorT | 
 def unwrapped_state_dict(model: Module) -> OrderedDict[str, Any]:
     """`model.state_dict()` as the same model without wrappers would give it, `_metadata` included."""
     state = fsdp1.state_dict(model)
-    rename, kinds = path_unwrapper(model), {type(module) for _, module in walk(model)}
+    rename = path_unwrapper(model)
+    kinds: set[type] = {type(module) for _, module in walk(model)}
     is_wrapped = StageList in kinds or any(map(_child_wrapped_by, kinds))
     result = OrderedDict(((rename_owner(key, rename), value) for key, value in state.items()) if is_wrapped else state)
     if deepspeed_objects.is_in_use():
