@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import time
+import types
 
 import pytest
 import xxhash
@@ -147,3 +148,29 @@ def test_any_mix_of_writes_and_loans_gives_the_bytes_in_order(tmp_path, monkeypa
         size += padding + length
     expected = lend_and_overwrite(tmp_path / "file", parts)
     assert (tmp_path / "file").read_bytes() == expected
+
+
+@pytest.mark.parametrize("size", [1 << 20, len(DATA)])
+def test_file_ends_with_its_bytes_though_more_were_expected(tmp_path, size):
+    def produce(file):
+        with file.borrowing(2 * len(DATA)) as lend:
+            lend(memoryview(DATA)[:size])
+
+    storage.write(str(tmp_path / "file"), produce)
+    assert (tmp_path / "file").read_bytes() == DATA[:size]
+
+
+def test_room_that_a_failed_reservation_took_is_given_back_at_once(tmp_path, monkeypatch):
+    def fallocate(descriptor, mode, start, size):
+        os.posix_fallocate(descriptor, start.value, size.value // 2)
+        return -1
+
+    def produce(file):
+        with file.borrowing(10 * len(DATA)) as lend:
+            lend(memoryview(DATA))
+            sizes.extend(path.stat().st_size for path in tmp_path.iterdir())
+
+    sizes = []
+    monkeypatch.setattr(direct, "_libc", lambda: types.SimpleNamespace(fallocate64=fallocate))
+    storage.write(str(tmp_path / "file"), produce)
+    assert max(sizes) <= len(DATA) and (tmp_path / "file").read_bytes() == DATA

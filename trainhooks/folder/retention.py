@@ -61,12 +61,12 @@ def surplus(records: Sequence[Record], rules: Retention, policy: Policy | None) 
 
 
 def _rules(made: Sequence[Record], rules: Retention, policy: Policy | None) -> Iterator[tuple[str, Iterable[int]]]:
-    """Each rule's name, and the places of what it keeps. Going over thousands of records would cost milliseconds."""
+    """Each rule's name, and the places of what it keeps: a range of places costs less than thousands of records."""
+    everything, inherited = checkpoints_of(made), column(made, "is_inherited")
 
     def having(attribute: str) -> list[int]:
         return [at for at in compress(range(len(made)), column(made, attribute)) if not inherited[at]]
 
-    everything, inherited = checkpoints_of(made), column(made, "is_inherited")
     # What a fork has inherited stays only for its score.
     own = [at for at, is_so in enumerate(inherited) if not is_so] if any(inherited) else range(len(made))
     yield "newest", own[-1:]
@@ -80,7 +80,7 @@ def _rules(made: Sequence[Record], rules: Retention, policy: Policy | None) -> I
         epochs = column(made, "checkpoint.progress.epoch")
         yield f"every {every} epochs", [at for at in having("checkpoint.is_epoch_end") if not epochs[at] % every]
     if (limit := rules.keep_last) is not None:
-        # While the run is within its limit, even the earlier save of a step stays.
+        # They are simply the newest if no step was saved twice. While the run is within its limit, both saves stay.
         are_newest = len(own) <= limit or len(tally(made, "step_key")) == len(made)
         yield f"last {limit}", own[max(len(own) - limit, 0) :] if are_newest else _last_places(everything, own, limit)
     if policy is not None:

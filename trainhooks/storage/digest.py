@@ -52,15 +52,15 @@ class HashingWriter(io.RawIOBase):
         return self._pass_on(self._sink.write, data)
 
     @contextlib.contextmanager
-    def borrowing(self, least: int = 0) -> Iterator[Callable[[memoryview], object]]:
+    def borrowing(self, expected: int = 0) -> Iterator[Callable[[memoryview], object]]:
         """Gives a ``write`` for memory that stays as it is until the block ends, which a local disk need not copy.
 
-        The file is going to grow by ``least`` bytes or more.
+        ``expected`` is about how many bytes will be written within it.
         """
         if not isinstance(sink := self._sink, DirectWriter):
             yield self.write
             return
-        sink.expect(least)
+        sink.expect(expected)
         yield partial(self._pass_on, sink.borrow)
         sink.give_back()
 

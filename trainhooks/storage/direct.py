@@ -1,4 +1,4 @@
-"""Write a file at the disk's speed: full blocks bypass the page cache, several at a time."""
+"""Write a file at the disk's speed: batches of whole pages bypass the page cache, several at a time."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ PAGE = 4096
 _BLOCK = 4 << 20
 _LARGE = 256 << 10
 _LENT_AT_ONCE = 16 << 20
+_RESERVED_AT_ONCE = 256 << 20
 _WRITERS = 3
 _blocks: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 # Blocks that writers are done with: new memory costs more than the copy into it. This is enough for two files at once.
@@ -80,17 +81,16 @@ class _Batch:
     end: int = 0
     pieces: list[memoryview] = field(default_factory=list)
     lent_bytes: int = 0
-    # The caller's memory that is yet to be copied into the block, by where it goes.
-    owed: dict[int, memoryview] = field(default_factory=dict)
 
-    def fill(self) -> None:
-        while self.owed:
-            at, data = self.owed.popitem()
+    def put(self, data: memoryview) -> None:
+        if len(data) < _LARGE or data.readonly:
+            self.block[self.end : self.end + len(data)] = data
+        else:
             # This lets other threads run meanwhile.
-            ctypes.memmove(_address(self.block) + at, _address(data), len(data))
+            ctypes.memmove(_address(self.block) + self.end, _address(data), len(data))
+        self.end += len(data)
 
     def parts(self) -> list[memoryview]:
-        self.fill()
         return [*self.pieces, memoryview(self.block)[self.start : self.end]]
 
 
@@ -101,7 +101,7 @@ class DirectWriter:
         self._descriptor = descriptor
         self._batch = _Batch(_new_block())
         self._has_borrowed = False
-        self._offset = 0
+        self._offset = self._expected = self._reserved = 0
         self._direct = False
         self._full: queue.SimpleQueue[tuple[_Batch, int] | None] = queue.SimpleQueue()
         self._free: queue.SimpleQueue[mmap.mmap] = queue.SimpleQueue()
@@ -109,34 +109,38 @@ class DirectWriter:
         self._error: BaseException | None = None
 
     def expect(self, size: int) -> None:
-        """At least so many more bytes will come. On ext4, writes that lengthen a file have to take turns."""
-        if size > _BLOCK and sys.platform == "linux":
-            # Not os.posix_fallocate, which writes to every block where a mount lacks the call. A full disk shows later.
-            _libc().fallocate64(self._descriptor, 0, ctypes.c_int64(self._offset), ctypes.c_int64(size))
+        """So many more bytes are likely to come."""
+        self._expected = self._offset + size if sys.platform == "linux" else 0
 
     def write(self, data: memoryview, /) -> None:
-        self._gather(data, later=False)
+        while data:
+            room = _BLOCK - self._batch.end
+            self._batch.put(data[:room])
+            data = data[room:]
+            if self._batch.end == _BLOCK:
+                self._hand_over()
 
     def borrow(self, data: memoryview, /) -> None:
-        """As ``write``, for memory that stays as it is until ``give_back`` has returned."""
+        """As ``write``, with no copy of aligned pages. They must stay as they are until ``give_back`` has returned."""
         batch = self._batch
-        self._has_borrowed = True
         if len(data) >= _LARGE and not (data.readonly or batch.end % PAGE or _address(data) % PAGE):
+            self._has_borrowed = True
             whole = len(data) - len(data) % PAGE
             batch.pieces += [memoryview(batch.block)[batch.start : batch.end], data[:whole]]
             batch.start, batch.lent_bytes, data = batch.end, batch.lent_bytes + whole, data[whole:]
             if batch.lent_bytes >= _LENT_AT_ONCE:
                 self._hand_over()
-        self._gather(data, later=True)
+        self.write(data)
 
     def give_back(self) -> None:
         if not self._has_borrowed:
             return
         self._has_borrowed, batch = False, self._batch
-        batch.fill()
         if batch.pieces:
-            rest, batch.end = batch.block[batch.start : batch.end], batch.start
-            self._hand_over()
+            rest = batch.block[batch.start : batch.end]
+            self._write_at(batch.pieces, self._offset)
+            self._offset += batch.start + batch.lent_bytes
+            self._batch = _Batch(batch.block)
             self.write(memoryview(rest))
         # Once every block is free, no write is under way.
         for block in [self._free.get() for _ in self._threads]:
@@ -150,6 +154,8 @@ class DirectWriter:
         if self._direct:
             self._set_direct(False)  # The tail is not a whole number of sectors.
         self._write_at(self._batch.parts(), self._offset)
+        if self._reserved > (size := self._offset + self._batch.end):
+            self._cut_at(size)
         _spare.extend([self._batch.block, *(self._free.get() for _ in range(self._free.qsize()))])
 
     def stop(self) -> None:
@@ -159,33 +165,36 @@ class DirectWriter:
             thread.join()
         self._threads = []
 
-    def _gather(self, data: memoryview, *, later: bool) -> None:
-        while data:
-            batch = self._batch
-            part, data = data[: _BLOCK - batch.end], data[_BLOCK - batch.end :]
-            if len(part) < _LARGE or part.readonly:
-                batch.block[batch.end : batch.end + len(part)] = part
-            else:
-                batch.owed[batch.end] = part
-                if not later:
-                    batch.fill()
-            batch.end += len(part)
-            if batch.end == _BLOCK:
-                self._hand_over()
-
     def _hand_over(self) -> None:
         if self._error is not None:
             raise self._error
-        if not self._offset:
+        if not self._threads:
             self._set_direct(True)
             for _ in range(_WRITERS):
                 self._free.put(_new_block())
                 thread = threading.Thread(target=self._drain, name="trainhooks-disk", daemon=True)
                 thread.start()
                 self._threads.append(thread)
+        end = self._offset + self._batch.end + self._batch.lent_bytes
+        if self._reserved < min(end, self._expected):
+            self._reserve(min(self._offset + _RESERVED_AT_ONCE, self._expected))
         self._full.put((self._batch, self._offset))
-        self._offset += self._batch.end + self._batch.lent_bytes
+        self._offset = end
         self._batch = _Batch(self._free.get())
+
+    def _reserve(self, end: int) -> None:
+        """On ext4, writes that lengthen a file have to take turns."""
+        # Not os.posix_fallocate, which writes to every block where a mount lacks the call.
+        start, size = ctypes.c_int64(self._offset), ctypes.c_int64(end - self._offset)
+        self._reserved = end
+        if _libc().fallocate64(self._descriptor, 0, start, size):
+            # A disk with too little room keeps what it could give, and others need that. The writes will tell.
+            self._expected = 0
+            self._cut_at(self._offset)
+
+    def _cut_at(self, size: int) -> None:
+        if os.fstat(self._descriptor).st_size > size:
+            os.ftruncate(self._descriptor, size)
 
     def _drain(self) -> None:
         while (job := self._full.get()) is not None:

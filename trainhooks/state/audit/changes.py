@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from trainhooks.state.audit.survey import Kind, Node, Path
 
-_VALUE = Kind.VALUE
+_VALUE = Kind.VALUE  # An enum is slow to look up a member.
 _CONTAINERS = (Kind.DICT, Kind.LIST)
 _HOLDERS = (Kind.OBJECT, Kind.DICT, Kind.LIST)
 _TENSORS = (Kind.TENSOR, Kind.SAVED)

@@ -20,7 +20,6 @@ from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trainhooks.compat import bookkeeping, deepspeed_objects
-from trainhooks.compat.bookkeeping import PREFIXES
 
 # A class lists under this name the attributes that the audit is to leave alone.
 IGNORE = "trainhooks_ignore"
@@ -96,7 +95,7 @@ def attributes(value: object) -> dict[str, Any]:
     skipped = ignored(value)
     if added := deepspeed_objects.own_attributes(table):
         skipped |= added
-    found = {name: table[name] for name in _read_names(tuple(table), skipped)}
+    found = {name: table[name] for name in _read_names(tuple([name for name in table if type(name) is str]), skipped)}
     if "step" in found and bookkeeping.is_schedulers_patch(found["step"]):
         del found["step"]
     for name, member in reading.slots.items():
@@ -125,8 +124,8 @@ def is_client(value: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _read_names(names: tuple[Any, ...], skipped: frozenset[str]) -> list[str]:
-    return [name for name in names if name not in skipped and type(name) is str and not name.startswith(PREFIXES)]
+def _read_names(names: tuple[str, ...], skipped: frozenset[str]) -> list[str]:
+    return [name for name in names if name not in skipped and not name.startswith(bookkeeping.PREFIXES)]
 
 
 def _names(given: object) -> frozenset[str]:
