@@ -111,7 +111,7 @@ def processor_time(options):
 
     with savers.opened({COPY: savers.WarmCopy, BY_STEPS: savers.Periodic}, workload, options.folder) as opened:
         parts = {COPY: copy, "XXH3": lambda: each(xxhash.xxh3_128), "CRC": lambda: each(zlib_ng.crc32)}
-        times = interleaved({**parts, BY_STEPS: ours}, min(options.rounds, 3))
+        times = interleaved({**parts, BY_STEPS: ours}, 2 * options.rounds)
     ratio = times[BY_STEPS] / sum(times[name] for name in parts)
     return [*(Row(name, value, "s/GB") for name, value in times.items()), Row("ours / the three", ratio, "x", 1.25)]
 
