@@ -17,7 +17,8 @@ def test_views_share_a_storage_id_and_empty_tensors_do_not():
 def test_the_storage_in_a_pickled_tensor_gives_its_memory_and_class():
     tensor = torch.ones(2, dtype=torch.bfloat16)
     _, (typed, *_) = tensor.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    memory, kind = pickled_parts(typed)
+    memory, dtype, kind = pickled_parts(typed)
+    assert dtype == torch.bfloat16
     assert (memory.data_ptr(), kind) == (tensor.data_ptr(), torch.BFloat16Storage)
 
 
