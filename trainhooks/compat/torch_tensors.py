@@ -14,7 +14,7 @@ local_shard: Callable[[Any], torch.Tensor] = attrgetter("_local_tensor")
 
 
 class _TypedMemory(NamedTuple):
-    """What a ``TypedStorage`` says, at a tenth of its cost."""
+    """What a ``TypedStorage`` says, without the cost of making one."""
 
     memory: torch.UntypedStorage
     dtype: torch.dtype
