@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ def outline_of(parameter: Any) -> torch.Tensor:
     return torch.empty(parameter.ds_shape, dtype=parameter.dtype, device="meta")
 
 
-def own_attributes(table: Mapping[str, Any]) -> frozenset[str]:
+def own_attributes(table: Collection[Any]) -> frozenset[str]:
     """The names in a layer's ``__dict__`` that ZeRO-3 has put there."""
     if "_original_parameters" not in table and "ds_id" not in table:
         return frozenset()

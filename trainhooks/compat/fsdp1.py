@@ -25,9 +25,13 @@ _NOISE = re.compile(
 )
 
 
-def is_wrapper(module: Module) -> bool:
+def is_wrapper_class(kind: type) -> bool:
     """Without the slow import where nobody uses it."""
-    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()))
+    return issubclass(kind, getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ()))
+
+
+def is_wrapper(module: Module) -> bool:
+    return is_wrapper_class(type(module))
 
 
 def wrappers(model: Module) -> list[Any]:

@@ -25,9 +25,14 @@ def mark_as_stepped(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+def is_fully_sharded(kind: type) -> bool:
+    """Whether this is the class that FSDP2 has given to a module."""
+    return hasattr(kind, "_get_fsdp_state")
+
+
 def holds_unreduced_gradients(module: Any) -> bool:
     """While its sync is off, FSDP2 keeps gradients to itself, and ``.grad`` shows nothing of them."""
-    if not hasattr(type(module), "_get_fsdp_state"):
+    if not is_fully_sharded(type(module)):
         return False
     fsdp, held = module._get_fsdp_state(), []
     for group in filter(None, getattr(fsdp, "_fsdp_param_groups", None) or [fsdp._fsdp_param_group]):

@@ -29,6 +29,7 @@ MAX_DEPTH = 100
 
 _ATOMS = frozenset({type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size})
 LEAVES = _ATOMS | {int}
+_TEXT = frozenset({str})
 _FEW = 16
 _MAX_INT_BITS = 2000  # The safe unpickler reads integers of up to 255 bytes.
 _SUB_BYTE = {getattr(torch, f"{kind}{bits}", None) for kind in ("int", "uint") for bits in range(1, 8)}
@@ -92,6 +93,23 @@ def tensors(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, torch.Tens
                 yield from tensors(value, (*path, key))
     elif isinstance(tree, torch.Tensor):
         yield path, tree
+
+
+def all_tensors(tree: Any) -> list[torch.Tensor]:
+    """As ``tensors``, in no fixed order and with no paths, which is several times quicker."""
+    found, pending = [], [tree]
+    for part in pending:
+        if type(part) is torch.Tensor:
+            found.append(part)
+        elif type(part) in LEAVES:
+            continue
+        elif isinstance(part, dict):
+            pending += part.values()
+        elif type(part) in (list, tuple):
+            pending += () if _is_flat(part) else part
+        elif isinstance(part, torch.Tensor):
+            found.append(part)
+    return found
 
 
 def at(tree: Any, path: KeyPath) -> Any:
@@ -268,8 +286,9 @@ class Encoder:
     def _items(self, mapping: Mapping[Any, Any], path: KeyPath) -> dict[Any, Any]:
         if TAG in mapping:
             raise _refusal(path, f"uses the reserved key {TAG!r}")
-        if all(type(key) is str or _is_plain_key(key) for key in mapping):
-            keys = [key if type(key) is str else _plain_key(key) for key in mapping]
+        are_texts = _TEXT.issuperset(map(type, mapping))
+        if are_texts or all(map(_is_plain_key, mapping)):
+            keys = mapping if are_texts else map(_plain_key, mapping)
             return {key: self.encode(value, (*path, key)) for key, value in zip(keys, mapping.values(), strict=True)}
         pairs = []
         for index, (key, value) in enumerate(mapping.items()):

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torch.nn import Module
 
-from trainhooks.tensors.names import unwrapped_parameters, walk
+from trainhooks.tensors.names import Anatomy
 
 KeyPath = tuple[object, ...]
 
@@ -26,6 +26,8 @@ class Scope:
     model: Module
     objects: Mapping[str, Any]
     as_part: Callable[[Any], Any]
+    # For a pass that has walked the model already.
+    anatomy: Anatomy | None = None
     # The parts met so far, by key path.
     parts: dict[str, Any] = field(default_factory=dict)
     # Each changeable value met so far, by its id: the value, its stored form and its first path.
@@ -51,13 +53,14 @@ class Scope:
     def live(self) -> dict[str, Any]:
         """All that can be referred to. Few states refer to anything, so the model is walked only on demand."""
         found: dict[str, Any] = {}
-        for prefix, module in walk(self.model):
+        anatomy = self.anatomy or Anatomy(self.model)
+        for prefix, module in anatomy.modules:
             # A wrapper has the name of the module inside it, which comes after it.
             name = f"model.{prefix}".removesuffix(".")
             if name in found:
                 found[f"{name} in {type(found[name]).__name__}"] = found[name]
             found[name] = module
-        found |= {f"model.{name}": value for name, value in unwrapped_parameters(self.model).items()}
+        found |= {f"model.{name}": value for name, value in anatomy.parameters.items()}
         return found | dict(self.objects)
 
     @cached_property

@@ -38,7 +38,7 @@ from trainhooks.state.parts import (
 from trainhooks.state.parts.gradients import Gradients
 from trainhooks.state.training import numeric_metrics
 from trainhooks.tensors.identity import is_dtensor, on_mesh
-from trainhooks.tensors.names import unwrapped_buffers, unwrapped_state_dict
+from trainhooks.tensors.names import Anatomy, state_and_anatomy, unwrapped_buffers
 
 
 def check_savable(
@@ -47,11 +47,11 @@ def check_savable(
     """Raise now what a save would raise later. Returns the weights and the shared state that it would hold."""
 
     def check() -> tuple[Mapping[str, Any], StoredState]:
-        weights = unwrapped_state_dict(live.model)
+        weights, anatomy = state_and_anatomy(live.model)
         check_model(model.encoded(live, {name: value for name, value in weights.items() if not is_lazy(value)}))
-        own = _own(live, Gradients(), scope_of(live))
-        gradients.refuse_unreduced(live.model)
-        shared = _shared(live, ranks, weights, {}, Gradients(), scope_of(live), with_optimizers=True)
+        own = _own(live, anatomy, Gradients(), scope_of(live, anatomy))
+        gradients.refuse_unreduced(anatomy)
+        shared = _shared(live, ranks, weights, {}, Gradients(), scope_of(live, anatomy), with_optimizers=True)
         _audited(live, weights, shared, own)
         return weights, shared
 
@@ -74,21 +74,21 @@ def capture(
 ) -> Snapshot:
     """A collective. It changes nothing, the random state included."""
 
-    def collect() -> tuple[dict[str, Any], StoredState, RankState]:
-        # This goes first: it has FSDP2 put back the sharded parameters, which are the ones that optimizers hold.
-        weights = model.capture(live)
-        parameters = optimizers.parameters_of(live)
-        pending = gradients.capture(live, parameters, ranks) if with_optimizers else Gradients()
-        scope = scope_of(live)
+    def collect() -> tuple[Anatomy, dict[str, Any], StoredState, RankState]:
+        held, anatomy = state_and_anatomy(live.model)
+        weights = model.encoded(live, held)
+        parameters = optimizers.parameters_of(live, anatomy)
+        pending = gradients.capture(live, anatomy, parameters, ranks) if with_optimizers else Gradients()
+        scope = scope_of(live, anatomy)
         shared, own = (
             _shared(live, ranks, weights, parameters, pending, scope, with_optimizers),
-            _own(live, pending, scope),
+            _own(live, anatomy, pending, scope),
         )
-        shared, own = _with_structure(live, weights, parameters, shared, own, scope)
+        shared, own = _with_structure(live, anatomy, weights, parameters, shared, own, scope)
         own = replace(_audited(live, weights, shared, own), ddp_buckets=buckets.capture(live, ranks))
-        return weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), own
+        return anatomy, weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), own
 
-    weights, shared, own = ranks.together(collect)
+    anatomy, weights, shared, own = ranks.together(collect)
     if ranks.world_size > 1:
         stages.check_meshes(weights, shared, ranks)
         weights, fields = plain.map_tensors((weights, vars(shared)), _summed)
@@ -98,8 +98,7 @@ def capture(
     skipped = _skipped(live, weights, ranks, later)
     for name in skipped:
         del weights[name]
-    buffers = frozenset(unwrapped_buffers(live.model))
-    snapshot = Snapshot(weights, replace(shared, skipped=skipped), own, buffers, ranks)
+    snapshot = Snapshot(weights, replace(shared, skipped=skipped), own, frozenset(anatomy.buffers), ranks)
     snapshot = stages.in_stages(live, drift.with_drifted(live, snapshot))
     return snapshot if live.engine is None else ranks.together(partial(engine.in_parts, snapshot, live.engine))
 
@@ -145,7 +144,7 @@ def _shared(
     )
 
 
-def _own(live: LiveState, pending: Gradients, scope: Scope) -> RankState:
+def _own(live: LiveState, anatomy: Anatomy, pending: Gradients, scope: Scope) -> RankState:
     components, position = objects.capture(live.per_rank_components, "per_rank_components", scope), live.run.position
     for path, value in plain.tensors(components, ("per_rank_components",)):
         if is_dtensor(value):
@@ -157,7 +156,7 @@ def _own(live: LiveState, pending: Gradients, scope: Scope) -> RankState:
         on_device=objects.on_device({"components": components}),
         gradients=plain.encode(pending.own, "gradients"),
         zero_gradients=pending.zeros,
-        ddp_syncs_buffers=replicas.capture_sync_flags(live.model),
+        ddp_syncs_buffers=replicas.capture_sync_flags(anatomy),
         platform=platform.capture(live.model),
     )
 
@@ -175,6 +174,7 @@ def _audited(live: LiveState, weights: Mapping[str, Any], shared: StoredState, o
 
 def _with_structure(
     live: LiveState,
+    anatomy: Anatomy,
     weights: Mapping[str, Any],
     parameters: optimizers.Parameters,
     shared: StoredState,
@@ -188,7 +188,7 @@ def _with_structure(
     own = replace(own, same_objects=scope.repeats, views=views.capture({views.MODEL: weights, **states}))
     if (built := live.built) is None:
         return shared, own
-    changed, kept = built.changed_tensors(weights, states), built.kept_values(scope)
+    changed, kept = built.changed_tensors(anatomy, weights, states), built.kept_values(scope)
     own = replace(
         own, changed_tensors=changed, built_dtypes=built.dtypes, resized=built.resized(states), kept_objects=kept
     )

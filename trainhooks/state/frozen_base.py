@@ -12,7 +12,7 @@ from torch.nn import Module
 from trainhooks.errors import MismatchError
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.fingerprints import fingerprint, fingerprints, local_fingerprint
-from trainhooks.tensors.identity import identity, is_dtensor
+from trainhooks.tensors.identity import Ties, identity, is_dense, is_dtensor
 from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.mismatches import summarise
 from trainhooks.weights.patterns import matching_names
@@ -48,14 +48,15 @@ class FrozenBase:
 
     def unchanged(self, weights: Mapping[str, Any], ranks: Ranks, later: CheckLater | None = None) -> dict[str, str]:
         """The fingerprints of the tensors that every rank still holds as they were. Only those may be left out."""
-        now: dict[object, str] = {}
-        changed = []
+        now: dict[str, str] = {}
+        ties = Ties()
         for name, before in self._local.items():
-            key = identity(value := weights.get(name))
-            if key not in now:
-                now[key] = before if later and later(name, value, before) else local_fingerprint(value)
-            if now[key] != before:
-                changed.append(name)
+            value: Any = weights.get(name)
+            if is_dense(value) and (first := ties.earlier(name, value)) is not None:
+                now[name] = now[first]
+            else:
+                now[name] = before if later and later(name, value, before) else local_fingerprint(value)
+        changed = [name for name, before in self._local.items() if now[name] != before]
         anywhere = {name for names in ranks.gather_all(changed) for name in names}
         return {name: value for name, value in self.fingerprints.items() if name not in anywhere}
 

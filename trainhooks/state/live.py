@@ -16,6 +16,7 @@ from trainhooks.ranks import Ranks
 from trainhooks.state.frozen_base import FrozenBase
 from trainhooks.state.wrappers import Stateful as Stateful
 from trainhooks.state.wrappers import as_given, as_part
+from trainhooks.tensors.names import Anatomy
 
 if TYPE_CHECKING:
     from trainhooks.compat.deepspeed_engine import ZeroEngine
@@ -82,7 +83,7 @@ def stateful_objects(live: LiveState, *, hooks: bool = True) -> dict[str, Statef
     return {label(argument, name): item for argument, items in sections.items() for name, item in items.items()}
 
 
-def scope_of(live: LiveState) -> Scope:
+def scope_of(live: LiveState, anatomy: Anatomy | None = None) -> Scope:
     """A new scope, for one pass over the job's state."""
     objects = {}
     for name, optimizer in live.optimizers.items():
@@ -91,4 +92,4 @@ def scope_of(live: LiveState) -> Scope:
             objects[f"{label('optimizer', name)} in {type(optimizer).__name__}"], optimizer = optimizer, inner
         objects[label("optimizer", name)] = optimizer
     objects |= {name: as_given(item) for name, item in stateful_objects(live).items()}
-    return Scope(live.model, objects, as_part)
+    return Scope(live.model, objects, as_part, anatomy)

@@ -22,6 +22,7 @@ ASCII header line, a newline and a body:
 A NumPy scalar counts as the Python value that it holds, and a DTensor as its whole tensor.
 """
 
+import functools
 import io
 import struct
 import types
@@ -67,8 +68,10 @@ def fingerprints(state_dict: Mapping[str, Any], names: Iterable[str]) -> dict[st
 
 def _fingerprint(value: Any, gather: Callable[[Any], Any]) -> str:
     if isinstance(value, torch.Tensor) and _lies_in_order(value):
-        body = [readable(value)] if value.numel() else []
-        return _hash(_header(str(value.dtype).removeprefix("torch."), value.shape), body)
+        digest = _begun(value.dtype, value.shape).copy()
+        if value.numel():
+            digest.update(readable(value))
+        return digest.hexdigest()
 
     def items(header: str, values: Iterable[Any], *, ordered: bool = True) -> str:
         digests = [_fingerprint(item, gather) for item in values]
@@ -149,6 +152,12 @@ def _chunks(tensor: torch.Tensor) -> Iterator[Any]:
         piece = tensor.cpu().resolve_conj().resolve_neg().contiguous()
         # A tensor of one element counts as contiguous with any stride, which `view` would refuse.
         yield piece.as_strided((piece.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+@functools.lru_cache(maxsize=1024)
+def _begun(dtype: torch.dtype, shape: torch.Size) -> xxhash.xxh3_128:
+    """The hash of a tensor's header. Making it costs more than hashing a bias does."""
+    return xxhash.xxh3_128(f"{_header(str(dtype).removeprefix('torch.'), shape)}\n".encode())
 
 
 def _header(dtype: str, shape: Iterable[int]) -> str:

@@ -47,6 +47,12 @@ def mesh_ranks(sharded: "DTensor") -> Sequence[int]:
     return found
 
 
+def memory_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that are views of one storage, while they live."""
+    local = tensor if type(tensor) in _ORDINARY else local_part(tensor)
+    return storage_id(local.untyped_storage()) if is_dense(local) else id(tensor)
+
+
 def identity(value: object) -> Hashable:
     """Equal for tied tensors, also after `detach`. It holds only while the value is alive."""
     local = local_part(value)
@@ -55,6 +61,22 @@ def identity(value: object) -> Hashable:
     # The storage object, not its address: empty shards all have address 0, and every rank must find the same ties.
     storage = storage_id(local.untyped_storage())
     return storage, local.storage_offset(), local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg()
+
+
+class Ties:
+    """Finds the tied ones among dense tensors. Most have a storage to themselves, and need no ``identity``."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, tuple[str, torch.Tensor]] = {}
+        self._later: dict[Hashable, str] = {}
+
+    def earlier(self, name: str, tensor: torch.Tensor) -> str | None:
+        """The first name under which this very tensor was met, if it was."""
+        first, other = self._first.setdefault(storage_id(tensor.untyped_storage()), (name, tensor))
+        if first == name:
+            return None
+        self._later.setdefault(identity(other), first)
+        return None if (found := self._later.setdefault(identity(tensor), name)) == name else found
 
 
 def like(value: Any, receiver: object) -> Any:

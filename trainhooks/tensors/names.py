@@ -1,8 +1,8 @@
 """A model's tensors under their unwrapped names, whatever DDP, compile or checkpointing wrappers it wears."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -50,7 +50,7 @@ def _child(module: Module | None, name: str) -> Module | None:
 
 def unwrap(model: Module) -> Module:
     """The model inside its outer wrappers. Wrapped submodules stay as they are."""
-    while inside := _inside(model):
+    while _child_wrapped_by(type(model)) and (inside := _inside(model)):
         model = inside[1]
     return model
 
@@ -65,53 +65,80 @@ def children(module: Module, prefix: str) -> list[tuple[str, Module]]:
     ]
 
 
-def walk(module: Module, prefix: str = "") -> Iterator[tuple[str, Module]]:
+def walk(module: Module, prefix: str = "") -> list[tuple[str, Module]]:
     """Every module, wrappers too, with its unwrapped prefix. A shared module comes once for each of its names."""
-    pending = [(prefix, module)]
+    found, pending = [], [(prefix, module)]
     while pending:
-        prefix, module = pending.pop()
-        yield prefix, module
-        if child_table(module):
-            pending.extend(reversed(children(module, prefix)))
+        found.append(entry := pending.pop())
+        if child_table(entry[1]):
+            pending += reversed(children(entry[1], entry[0]))
+    return found
+
+
+class Anatomy:
+    """A model's modules and registered tensors, from one walk. It holds until the model is next changed."""
+
+    def __init__(self, model: Module) -> None:
+        self.model, self.modules = model, walk(model)
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return self._registered(parameter_table)
+
+    @cached_property
+    def buffers(self) -> dict[str, Tensor]:
+        return self._registered(buffer_table)
+
+    def of_kind(self, is_wanted: Callable[[type], bool]) -> list[Any]:
+        """The modules of some classes. Each class is asked about once."""
+        wanted = set(filter(is_wanted, self._kinds))
+        return [module for _, module in self.modules if type(module) in wanted] if wanted else []
+
+    @cached_property
+    def _kinds(self) -> set[type]:
+        return {type(module) for _, module in self.modules}
+
+    def _registered(self, table: Callable[[Module], Mapping[str, TensorT | None]]) -> dict[str, TensorT]:
+        return {
+            prefix + name: value
+            for prefix, module in self.modules
+            for name, value in table(module).items()
+            if value is not None
+        }
 
 
 def unwrapped_parameters(model: Module) -> dict[str, Parameter]:
     """Every parameter by its unwrapped name. A tied one is listed under each alias."""
-    return _registered(model, parameter_table)
+    return Anatomy(model).parameters
 
 
 def unwrapped_buffers(model: Module) -> dict[str, Tensor]:
     """Every buffer, persistent or not, by its unwrapped name. A tied one is listed under each alias."""
-    return _registered(model, buffer_table)
-
-
-def _registered(model: Module, table: Callable[[Module], Mapping[str, TensorT | None]]) -> dict[str, TensorT]:
-    return {
-        prefix + name: value
-        for prefix, module in walk(model)
-        for name, value in table(module).items()
-        if value is not None
-    }
+    return Anatomy(model).buffers
 
 
 def unwrapped_state_dict(model: Module) -> OrderedDict[str, Any]:
     """`model.state_dict()` as the same model without wrappers would give it, `_metadata` included."""
-    state = fsdp1.state_dict(model)
+    return state_and_anatomy(model)[0]
+
+
+def state_and_anatomy(model: Module) -> tuple[OrderedDict[str, Any], Anatomy]:
+    """`unwrapped_state_dict`, and the model as that has left it: FSDP2 puts its sharded parameters back for it."""
+    state, anatomy = fsdp1.state_dict(model), Anatomy(model)
     rename = path_unwrapper(model)
-    kinds: set[type] = {type(module) for _, module in walk(model)}
-    is_wrapped = StageList in kinds or any(map(_child_wrapped_by, kinds))
+    is_wrapped = bool(anatomy.of_kind(lambda kind: kind is StageList or _child_wrapped_by(kind) is not None))
     result = OrderedDict(((rename_owner(key, rename), value) for key, value in state.items()) if is_wrapped else state)
     if deepspeed_objects.is_in_use():
-        result.update(_outlines(model, result))
+        result.update(_outlines(anatomy, result))
     if (metadata := metadata_of(state)) is not None:
         # The wrapped module comes after its wrapper, so its version is the one that stays.
         set_metadata(result, {rename(path): entry for path, entry in metadata.items()} if is_wrapped else metadata)
-    return result
+    return result, anatomy
 
 
-def _outlines(model: Module, names: Collection[str]) -> dict[str, Tensor]:
+def _outlines(anatomy: Anatomy, names: Collection[str]) -> dict[str, Tensor]:
     """A meta tensor for each ZeRO-3 parameter, whose own shape comes and goes."""
-    held = {name: item for name, item in unwrapped_parameters(model).items() if deepspeed_objects.is_partitioned(item)}
+    held = {name: item for name, item in anatomy.parameters.items() if deepspeed_objects.is_partitioned(item)}
     outlines = {id(item): deepspeed_objects.outline_of(item) for item in held.values()}
     return {name: outlines[id(item)] for name, item in held.items() if name in names}
 

@@ -12,7 +12,6 @@ from trainhooks.formats.trainer_state import RankState, StoredState
 from trainhooks.state.audit import not_given, tails
 from trainhooks.state.audit import record as records
 from trainhooks.state.audit.applying import Applier
-from trainhooks.state.audit.attached import GENERATORS
 from trainhooks.state.audit.changes import Change, changes, outline
 from trainhooks.state.audit.coverage import Coverage
 from trainhooks.state.audit.findings import Findings
@@ -291,10 +290,10 @@ class Audit:
                 f"{describe(path)} has changed since the run began and is in no state dict, and a {kind} cannot be "
                 f"stored, so a resume may differ. {_REMEDY}",
             )
-        for name in not_given.left_out(self._live, self._first_rates, survey.objects.values()):
+        for name in not_given.left_out(self._live, self._first_rates, survey.reached.values()):
             message = f"{name} has a scheduler that was not given to Run, so a resume would begin its schedule again."
             self.findings.add(f"scheduler of {name}", f"{message} Pass it as lr_scheduler.")
-        for kind in self.stepped.left_out(self._live, survey.objects.values()):
+        for kind in self.stepped.left_out(self._live, survey.reached.values()):
             message = f"An optimizer of class {kind} trains the model and was not given to Run, so a resume would lose"
             self.findings.add(f"stray {kind}", f"{message} its state. Build it before the block, and pass it.")
         if survey.unfinished is not None:
@@ -307,7 +306,7 @@ class Audit:
 
     def _survey(self, coverage: Coverage | None = None, *, with_optimizers: bool = True) -> Survey:
         survey = Survey(roots_of(self._live), coverage)
-        self._generators = {path: item for path, item in survey.objects.items() if issubclass(type(item), GENERATORS)}
+        self._generators = survey.generators
         for name in () if with_optimizers else self._live.optimizers:
             del survey.root.children[label("optimizer", name)]
         return survey

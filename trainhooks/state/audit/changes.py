@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from trainhooks.state.audit.survey import Kind, Node, Path
 
 _VALUE = Kind.VALUE  # An enum is slow to look up a member.
+_SAVED = Kind.SAVED
+# Their nodes hold nothing of the job's, and never change.
+_SMALL = (bool, int, float)
 _CONTAINERS = (Kind.DICT, Kind.LIST)
 _HOLDERS = (Kind.OBJECT, Kind.DICT, Kind.LIST)
 _TENSORS = (Kind.TENSOR, Kind.SAVED)
@@ -34,7 +37,7 @@ class Change:
 
 def outline(node: Node) -> Node:
     """A copy to compare with later, which keeps none of the job's objects alive."""
-    children = {step: outline(child) for step, child in node.children.items()}
+    children = {step: child if type(child.value) in _SMALL else outline(child) for step, child in node.children.items()}
     return Node(node.kind, None, node.mark, children, node.identity)
 
 
@@ -97,8 +100,10 @@ def _within(
     for step, child in now.children.items():
         earlier = before.children.get(step)
         # Nearly all are numbers and flags that are as they were.
-        is_same = earlier is not None and child.kind is earlier.kind is _VALUE and child.mark == earlier.mark
-        if is_same and not (known and (*path, step) in known):
+        if child is earlier or (earlier and child.kind is earlier.kind is _VALUE and child.mark == earlier.mark):
+            if not (known and (*path, step) in known):
+                continue
+        elif child.kind is _SAVED and not known and earlier and child.children == earlier.children:
             continue
         here = (*path, step)
         named = here if is_owner else attribute
@@ -109,6 +114,6 @@ def _within(
             yield Change(here, earlier, child, owner, named)
         if earlier is not None and child.children and _has_same_carrier(earlier, child):
             yield from _within(earlier, child, here, owner, named, known)
-    for step, earlier in before.children.items():
+    for step, earlier in () if before.children.keys() <= now.children.keys() else before.children.items():
         if step not in now.children and earlier.kind in _DATA and now.kind in _HOLDERS:
             yield Change((*path, step), earlier, None, owner, (*path, step) if is_owner else attribute)

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from trainhooks.compat.torch_tensors import storage_id
 from trainhooks.formats import long_lists, plain
 from trainhooks.state.audit import marks
 from trainhooks.tensors.fingerprints import local_fingerprint
-from trainhooks.tensors.identity import is_dense, local_part
+from trainhooks.tensors.identity import is_dense, memory_of
 
 # Two smaller tensors may be equal by chance, and cost little to store twice.
 _MIN_COPY_BYTES = 4096
@@ -22,19 +21,17 @@ class Coverage:
 
     def __init__(self, states: Mapping[str, Any]) -> None:
         self._states = states
-        self._tensors: dict[str, list[torch.Tensor]] = {label: [] for label in states}
-        for label, state in states.items():
-            plain.map_tensors(state, self._tensors[label].append)
-        self._memory = {_memory(tensor) for tensors in self._tensors.values() for tensor in tensors}
+        self._tensors = {label: plain.all_tensors(state) for label, state in states.items()}
+        self._memory = {memory_of(tensor) for tensors in self._tensors.values() for tensor in tensors}
         self._met: set[int] = set()
         self._copies: dict[Hashable, set[Hashable]] = {}
         self._entries: dict[str, dict[str, list[Any]]] = {}
 
     def add(self, tensors: Iterable[torch.Tensor]) -> None:
-        self._memory.update(map(_memory, tensors))
+        self._memory.update(map(memory_of, tensors))
 
     def has_tensor(self, tensor: torch.Tensor) -> bool:
-        if (memory := _memory(tensor)) not in self._memory:
+        if (memory := memory_of(tensor)) not in self._memory:
             return False
         self._met.add(memory)
         return True
@@ -45,7 +42,7 @@ class Coverage:
             return False
         if (key := (label, tensor.shape, type(tensor), tensor.requires_grad)) not in self._copies:
             alike = [item for item in self._tensors.get(label, ()) if is_dense(item) and item.shape == tensor.shape]
-            clones = [item for item in alike if _memory(item) not in self._met]
+            clones = [item for item in alike if memory_of(item) not in self._met]
             if isinstance(tensor, torch.nn.Parameter):
                 clones = [
                     torch.nn.Parameter(item, tensor.requires_grad and item.is_floating_point()) for item in clones
@@ -78,8 +75,3 @@ class Coverage:
                     for key in filter(lambda key: isinstance(key, str), state):
                         entries.setdefault(key.strip("_"), []).append(state[key])
         return self._entries[label]
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    local = local_part(tensor)
-    return storage_id(local.untyped_storage()) if is_dense(local) else id(tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import inspect
 import io
 import queue
@@ -91,18 +92,14 @@ def own_dict(value: object) -> dict[str, Any]:
 def attributes(value: object) -> dict[str, Any]:
     """What the object itself holds. No property and no ``__getattr__`` is called."""
     kind: type = type(value)
-    reading, table = reading_of(kind), own_dict(value)
-    skipped = ignored(value)
-    if added := deepspeed_objects.own_attributes(table):
-        skipped |= added
-    found = {name: table[name] for name in _read_names(tuple([name for name in table if type(name) is str]), skipped)}
+    table = own_dict(value)
+    names, slots = _places(kind, tuple(table), _names(table[IGNORE]) if IGNORE in table else None)
+    found = {name: table[name] for name in names}
     if "step" in found and bookkeeping.is_schedulers_patch(found["step"]):
         del found["step"]
-    for name, member in reading.slots.items():
-        try:
-            found |= {} if name in skipped else {name: member.__get__(value)}
-        except AttributeError:
-            continue
+    for name, member in slots:
+        with contextlib.suppress(AttributeError):
+            found[name] = member.__get__(value)
     return found
 
 
@@ -124,8 +121,16 @@ def is_client(value: object) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _read_names(names: tuple[str, ...], skipped: frozenset[str]) -> list[str]:
-    return [name for name in names if name not in skipped and not name.startswith(bookkeeping.PREFIXES)]
+def _places(
+    kind: type, keys: tuple[Any, ...], ignored: frozenset[str] | None
+) -> tuple[list[str], list[tuple[str, Any]]]:
+    """The keys and the slots that are read, which are the same for most objects of one class."""
+    reading = reading_of(kind)
+    skipped = reading.skipped.union(ignored or (), deepspeed_objects.own_attributes(keys))
+    names = [
+        key for key in keys if type(key) is str and key not in skipped and not key.startswith(bookkeeping.PREFIXES)
+    ]
+    return names, [(name, member) for name, member in reading.slots.items() if name not in skipped]
 
 
 def _names(given: object) -> frozenset[str]:

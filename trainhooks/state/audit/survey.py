@@ -7,12 +7,13 @@ import random
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from trainhooks.compat.bookkeeping import global_generators
@@ -65,6 +66,14 @@ class Node:
     identity: int = 0
 
 
+def _atom(value: Any) -> Node:
+    # NaN is not equal to itself, and must not look changed.
+    return Node(Kind.VALUE, value, (type(value), value if value == value else "nan"))
+
+
+_CONSTANTS = [_atom(value) for value in (None, True, False)]
+
+
 class Survey:
     """Without ``coverage`` it is a quick one, which reads no tensor."""
 
@@ -72,7 +81,11 @@ class Survey:
         self._coverage, self._left = coverage, _MAX_NODES
         self._homes: dict[int, Path] = {}
         self._elsewhere = {id(generator) for generator in global_generators()}
-        self.objects: dict[Path, Any] = {}
+        # Each object that has a home, by its id.
+        self.reached: dict[int, Any] = {}
+        # The nodes of numbers, flags and the like, by their ids. Most layers have the same few.
+        self._atoms: dict[int, Node] = {id(node.value): node for node in _CONSTANTS}
+        self.generators: dict[Path, Any] = {}
         self.unfinished: Path | None = None
         self._tensors: list[tuple[str, Node]] = []
         # Whichever way the walk first comes to a layer or a parameter, its name is the registered one.
@@ -97,6 +110,10 @@ class Survey:
                 if coverage.has_copy(label, node.value, node.mark):
                     node.kind = Kind.SAVED
 
+    @cached_property
+    def objects(self) -> dict[Path, Any]:
+        return {self._homes[key]: value for key, value in self.reached.items()}
+
     def home_of(self, value: object) -> Path | None:
         return self._homes.get(id(value))
 
@@ -112,10 +129,8 @@ class Survey:
 
     def _claim(self, value: object, path: Path) -> bool:
         """Whether ``path`` is the one under which this object has its node."""
-        if self._homes.setdefault(id(value), path) != path:
-            return False
-        self.objects[path] = value
-        return True
+        self.reached[key := id(value)] = value
+        return self._homes.setdefault(key, path) == path
 
     def _claim_registered(self, module: Module, path: Path) -> None:
         for name, tensor in (*parameter_table(module).items(), *buffer_table(module).items()):
@@ -131,25 +146,25 @@ class Survey:
         return [(step, value) for step, value in steps if self._claim(value, (label, step))]
 
     def _children(self, items: Iterable[tuple[Step, Any]], path: Path) -> dict[Step, Node]:
-        return {
-            # NaN is not equal to itself, and must not look changed.
-            step: Node(Kind.VALUE, value, (type(value), value if value == value else "nan"))
-            if type(value) in _ATOMS
-            else self._visit(value, (*path, step))
-            for step, value in items
-        }
+        known = self._atoms.get
+        return {step: known(id(value)) or self._visit(value, (*path, step)) for step, value in items}
 
     def _visit(self, value: Any, path: Path) -> Node:
         # isinstance would ask a proxy for its __class__, which runs its code.
         kind: type = type(value)
+        if kind in _ATOMS:
+            return self._atoms.setdefault(id(value), _atom(value))
         self._left -= 1
         if self._left < 0 or len(path) > _MAX_DEPTH:
             self.unfinished = self.unfinished or path
             return Node(Kind.SERVICE, value)
+        if kind is Parameter:
+            return self._tensor(value, path) if self._claim(value, path) else self._reference(value, value)
         if issubclass(kind, Module):
-            return self._once(Kind.OBJECT, value, unwrap(value), path)
-        if kind is torch.nn.Parameter:
-            return self._once(Kind.TENSOR, value, value, path)
+            layer = unwrap(value)
+            return self._layer(value, layer, path) if self._claim(layer, path) else self._reference(value, layer)
+        if kind is tuple:
+            return self._sequence(value, path)
         if issubclass(kind, (enum.Enum, np.generic, PurePath, *marks.SCALARS)):
             return Node(Kind.VALUE, value, (kind, repr(value)))
         if issubclass(kind, (set, frozenset)):
@@ -164,14 +179,14 @@ class Survey:
         if node_kind is Kind.OPAQUE:
             generators = self._children(attached.bound_generators(value), path)
             return Node(node_kind, value, marks.of_opaque(value), generators)
-        return self._once(node_kind, value, value, path)
-
-    def _once(self, kind: Kind, value: Any, inner: Any, path: Path) -> Node:
-        if not self._claim(inner, path):
-            return Node(Kind.REFERENCE, value, self._homes[id(inner)])
-        node = self._look_into(kind, inner, path)
-        node.value, node.identity = value, id(inner)
+        if not self._claim(value, path):
+            return self._reference(value, value)
+        node = self._look_into(node_kind, value, path)
+        node.identity = id(value)
         return node
+
+    def _reference(self, value: Any, inner: Any) -> Node:
+        return Node(Kind.REFERENCE, value, self._homes[id(inner)])
 
     def _look_into(self, kind: Kind, value: Any, path: Path) -> Node:
         match kind:
@@ -187,6 +202,7 @@ class Survey:
                 items = [(self.step_for(key), item) for key, item in list(value.items())]
                 return Node(kind, value, type(value), self._children(items, path))
             case Kind.GENERATOR:
+                self.generators[path] = value
                 return Node(kind, value, local_fingerprint(GeneratorState(value).state_dict()))
             case Kind.SCALER:
                 return Node(kind, value, local_fingerprint(value.state_dict()))
@@ -200,39 +216,43 @@ class Survey:
         return Node(Kind.LIST, value, (type(value), len(items)), self._children(steps, path))
 
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Node:
-        node = Node(Kind.TENSOR, tensor)
-        if isinstance(tensor, torch.nn.Parameter):
-            found = {"requires_grad": tensor.requires_grad, **attached.parameter_attributes(tensor)}
-            node.children = self._children(found.items(), path)
+        children = {}
+        if type(tensor) is Parameter or isinstance(tensor, Parameter):
+            children["requires_grad"] = self._atoms[id(tensor.requires_grad)]
+            if vars(tensor):
+                children |= self._children(attached.parameter_attributes(tensor).items(), path)
         if self._coverage is None:
-            return node
+            return Node(Kind.TENSOR, tensor, None, children, id(tensor))
         if self._coverage.has_tensor(tensor):
-            node.kind = Kind.SAVED
-        else:
-            node.mark = marks.of_tensor(tensor)
-            self._tensors.append((path[0], node))
+            return Node(Kind.SAVED, tensor, None, children, id(tensor))
+        node = Node(Kind.TENSOR, tensor, marks.of_tensor(tensor), children, id(tensor))
+        self._tensors.append((path[0], node))
         return node
+
+    def _layer(self, wrapped: Module, layer: Module, path: Path) -> Node:
+        found: dict[Step, Any] = {}
+        for table in (parameter_table(layer), buffer_table(layer)):
+            found.update(table.items())
+        if self._coverage is not None:
+            for name, item in found.items():
+                # A sharded or quantized tensor leaves no trace in the state dict by which to know it again.
+                is_traceless = item is not None and (not is_dense(item) or is_partitioned(item))
+                if is_traceless and name not in unsaved_buffers(layer):
+                    self._coverage.add([item])
+        found.update(child_table(layer).items())
+        for name in found.keys() & limits.ignored(layer):
+            del found[name]
+        found |= limits.attributes(layer)
+        found.update(attached.class_values(layer))
+        found.update(attached.own_hooks(layer))
+        return Node(Kind.OBJECT, wrapped, type(layer), self._children(found.items(), path), id(layer))
 
     def _object(self, value: Any, path: Path) -> Node:
         found, saved = limits.attributes(value), {}
-        if isinstance(value, Module):
-            tensors = {**dict(parameter_table(value).items()), **dict(buffer_table(value).items())}
-            registered = {**tensors, **dict(child_table(value).items())}
-            ignored = limits.ignored(value)
-            found = {name: item for name, item in registered.items() if name not in ignored} | found
-            if tensors and self._coverage is not None:
-                # A sharded or quantized tensor leaves no trace in the state dict by which to know it again.
-                unsaved = unsaved_buffers(value)
-                self._coverage.add(
-                    item
-                    for name, item in tensors.items()
-                    if item is not None and name not in unsaved and (not is_dense(item) or is_partitioned(item))
-                )
-        elif isinstance(value, Optimizer) and self._is_saved_whole(value, path):
+        if isinstance(value, Optimizer) and self._is_saved_whole(value, path):
             # This spares the walk a node for each moment of each parameter.
             saved = {name: found.pop(name) for name in ("state", "param_groups") if name in found}
-        hooks = attached.own_hooks(value) if isinstance(value, Module) else ()
-        children = self._children((*found.items(), *attached.class_values(value), *hooks), path)
+        children = self._children((*found.items(), *attached.class_values(value)), path)
         for name, item in saved.items():
             self._claim(item, (*path, name))
             children[name] = Node(Kind.SAVED, item)

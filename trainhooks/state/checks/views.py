@@ -16,7 +16,7 @@ from trainhooks.formats.plain import KeyPath
 from trainhooks.formats.scope import Scope
 from trainhooks.state.checks import places
 from trainhooks.tensors.equality import order_in_memory, same_bits
-from trainhooks.tensors.identity import identity, is_dense
+from trainhooks.tensors.identity import identity, is_dense, memory_of
 
 MODEL = "model"
 # A tensor's key path, the byte at which it starts within its group, and its strides.
@@ -25,6 +25,8 @@ View = tuple[KeyPath, int, Sequence[int]]
 
 def capture(states: Mapping[str, Any]) -> list[list[View]]:
     """The groups of views in these encoded states, by label. The model's, under ``MODEL``, comes first."""
+    if _lie_apart(states):
+        return []
     by_storage: dict[int, list[tuple[KeyPath, torch.Tensor]]] = {}
     for path, tensor in plain.tensors(states):
         if is_dense(tensor) and tensor.numel():
@@ -45,6 +47,15 @@ def capture(states: Mapping[str, Any]) -> list[list[View]]:
         if any(path[0] != MODEL for path, _ in group)
         and (len(group) > 1 or list(group[0][1].stride()) != order_in_memory(group[0][1]))
     ]
+
+
+def _lie_apart(states: Mapping[str, Any]) -> bool:
+    """Whether each tensor outside the model has a storage to itself, and no gaps. That is the usual case."""
+    others = list(filter(is_dense, plain.all_tensors([state for name, state in states.items() if name != MODEL])))
+    memories = {storage_id(tensor.untyped_storage()) for tensor in others}
+    if len(memories) < len(others) or not all(map(torch.Tensor.is_contiguous, others)):
+        return False
+    return memories.isdisjoint(map(memory_of, plain.all_tensors(states.get(MODEL))))
 
 
 def restore(

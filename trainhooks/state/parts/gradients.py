@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from trainhooks.compat import fsdp1
-from trainhooks.compat.training import holds_unreduced_gradients, takes_step_hooks, write_count
+from trainhooks.compat.training import holds_unreduced_gradients, is_fully_sharded, takes_step_hooks, write_count
 from trainhooks.errors import MismatchError, UsageError
 from trainhooks.formats.trainer_state import RankState
 from trainhooks.ranks import Ranks
 from trainhooks.state.live import LiveState
 from trainhooks.state.parts.optimizers import Parameters, parameters_of, plain_optimizer
 from trainhooks.tensors.identity import is_dtensor, like, local_part
-from trainhooks.tensors.names import walk
+from trainhooks.tensors.names import Anatomy
 
 _FLAT = "flat:"
 
@@ -78,9 +78,9 @@ class Gradients:
     zeros: list[str] = field(default_factory=list)
 
 
-def capture(live: LiveState, parameters: Parameters, ranks: Ranks) -> Gradients:
+def capture(live: LiveState, anatomy: Anatomy, parameters: Parameters, ranks: Ranks) -> Gradients:
     """A collective. Without a ``Run`` nothing tells pending from spent, and none is stored."""
-    refuse_unreduced(live.model)
+    refuse_unreduced(anatomy)
     found, pending = Gradients(), {owner for owner, named in parameters.items() if _are_pending(live, owner, named)}
     # Not one collective for each optimizer: the stages of a pipeline need not have as many.
     if ranks.maximum([bool(pending)])[0]:
@@ -103,8 +103,10 @@ def _are_pending(live: LiveState, owner: str, named: Mapping[str, torch.Tensor])
     return any(value.is_sparse or bool(local_part(value).any()) for value in present)
 
 
-def refuse_unreduced(model: torch.nn.Module) -> None:
-    if any(holds_unreduced_gradients(part) or fsdp1.holds_unreduced_gradients(part) for _, part in walk(model)):
+def refuse_unreduced(anatomy: Anatomy) -> None:
+    if any(map(holds_unreduced_gradients, anatomy.of_kind(is_fully_sharded))) or any(
+        map(fsdp1.holds_unreduced_gradients, anatomy.of_kind(fsdp1.is_wrapper_class))
+    ):
         raise UsageError(
             "FSDP holds gradients that it has not reduced, which cannot be saved. Call step_end, epoch_end "
             "and save only after a backward pass with gradient sync on, or leave the sync on throughout."

@@ -21,6 +21,7 @@ from trainhooks.state.structure import tensors
 from trainhooks.tensors.names import (
     metadata_of,
     set_metadata,
+    state_and_anatomy,
     unwrapped_buffers,
     unwrapped_parameters,
     unwrapped_state_dict,
@@ -29,10 +30,6 @@ from trainhooks.weights.loading import LoadPlan, plan_load
 from trainhooks.weights.mismatches import summarise
 
 Plan = LoadPlan | EnginePlan
-
-
-def capture(live: LiveState) -> dict[str, Any]:
-    return encoded(live, unwrapped_state_dict(live.model))
 
 
 def encoded(live: LiveState, weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,7 +69,7 @@ def plan(
 
 def rebuild_for_weights(live: LiveState, weights: Mapping[str, Any], undo: contextlib.ExitStack) -> None:
     """A buffer that this job keeps resizing had another size in an earlier checkpoint, such as its best."""
-    changed = live.built.blueprints["model"].changes(unwrapped_state_dict(live.model))[0] if live.built else {}
+    changed = live.built.blueprints["model"].changes(*state_and_anatomy(live.model))[0] if live.built else {}
     buffers = unwrapped_buffers(live.model)
     resized = [
         name

@@ -17,7 +17,7 @@ from trainhooks.state.live import LiveState, Stateful, label
 from trainhooks.state.parts.flat_optimizers import Unflattened, is_flat
 from trainhooks.state.wrappers import TensorState
 from trainhooks.tensors.identity import identity
-from trainhooks.tensors.names import unwrapped_parameters
+from trainhooks.tensors.names import Anatomy
 from trainhooks.weights.mismatches import summarise
 
 WEIGHTS_ALONE = "Use the same kind, or start a new folder with resume_from and load_all_state=False."
@@ -51,9 +51,9 @@ def plain_optimizer(optimizer: Any) -> Any:
     return optimizer
 
 
-def parameters_of(live: LiveState) -> dict[str, dict[str, torch.Tensor]]:
+def parameters_of(live: LiveState, anatomy: Anatomy | None = None) -> dict[str, dict[str, torch.Tensor]]:
     """Each optimizer's parameters in its own order: by name, or by position where they are not the model's."""
-    names = {id(value): name for name, value in reversed(unwrapped_parameters(live.model).items())}
+    names = {id(value): name for name, value in reversed((anatomy or Anatomy(live.model)).parameters.items())}
     found: dict[str, dict[str, torch.Tensor]] = {}
     for owner, optimizer in live.optimizers.items():
         parameters = found[owner] = {}

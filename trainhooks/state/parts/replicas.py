@@ -16,17 +16,17 @@ from trainhooks.formats.trainer_state import StoredState
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.fingerprints import local_fingerprint
 from trainhooks.tensors.identity import is_dtensor
-from trainhooks.tensors.names import unwrapped_parameters, walk
+from trainhooks.tensors.names import Anatomy, unwrapped_parameters, walk
 from trainhooks.weights.transforms import is_extra_state
 
 
-def capture_sync_flags(model: Module) -> list[bool]:
+def capture_sync_flags(anatomy: Anatomy) -> list[bool]:
     """After a pass without sync, DDP's next one leaves each rank's buffers as they are."""
-    return [bool(wrapper.require_forward_param_sync) for wrapper in _ddp_wrappers(model)]
+    return [bool(wrapper.require_forward_param_sync) for wrapper in _ddp_wrappers(anatomy)]
 
 
 def restore_sync_flags(model: Module, flags: Sequence[bool]) -> None:
-    for wrapper, syncs in zip(_ddp_wrappers(model), flags, strict=False):
+    for wrapper, syncs in zip(_ddp_wrappers(Anatomy(model)), flags, strict=False):
         wrapper.require_forward_param_sync = syncs
 
 
@@ -68,8 +68,8 @@ def replicated_names(model: Module) -> set[str]:
     return names
 
 
-def _ddp_wrappers(model: Module) -> list[DistributedDataParallel]:
-    return [module for _, module in walk(model) if isinstance(module, DistributedDataParallel)]
+def _ddp_wrappers(anatomy: Anatomy) -> list[DistributedDataParallel]:
+    return anatomy.of_kind(lambda kind: issubclass(kind, DistributedDataParallel))
 
 
 def is_same(text: str, ranks: Ranks) -> bool:

@@ -19,7 +19,7 @@ from trainhooks.state.structure import groups
 from trainhooks.state.structure.inner_modules import InnerModules
 from trainhooks.state.structure.tensors import Blueprint, Changes
 from trainhooks.tensors.identity import is_dense
-from trainhooks.tensors.names import unwrapped_parameters, unwrapped_state_dict
+from trainhooks.tensors.names import Anatomy, state_and_anatomy, unwrapped_parameters
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +36,7 @@ class Built:
     def __init__(self, live: LiveState, launch: contextlib.ExitStack, *, speaks: bool) -> None:
         self._live, self._launch, self._speaks = live, launch, speaks
         self._said: set[str] = set()
-        self.blueprints = {
-            name: Blueprint(module, unwrapped_state_dict(module)) for name, module in modules(live).items()
-        }
+        self.blueprints = {name: Blueprint(*state_and_anatomy(module)) for name, module in modules(live).items()}
         self._groups = {
             name: groups.names_by_group(live.optimizers[name], named)
             for name, named in optimizers.parameters_of(live).items()
@@ -58,12 +56,14 @@ class Built:
         # Only the ids, so that a replaced value is freed. Then its id may come again, but nobody else held it either.
         self._values = {path: id(value) for path, value in scope.values().items() if len(path) <= Scope.NEAR}
 
-    def changed_tensors(self, weights: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, Changes]:
+    def changed_tensors(
+        self, anatomy: Anatomy, weights: Mapping[str, Any], states: Mapping[str, Any]
+    ) -> dict[str, Changes]:
         """For each module, the changes that a resume will make again. Any other is warned of."""
         found = {}
         for name, module in modules(self._live).items():
-            state = weights if module is self._live.model else unwrapped_state_dict(module)
-            found[name], lost = self.blueprints[name].changes(state) if name in self.blueprints else ({}, [])
+            now = (weights, anatomy) if module is self._live.model else state_and_anatomy(module)
+            found[name], lost = self.blueprints[name].changes(*now) if name in self.blueprints else ({}, [])
             self._warn(name, lost, _FINAL_FORM)
         for name, inner in self.inner_modules.items():
             changes, lost = inner.changes(states.get(name))

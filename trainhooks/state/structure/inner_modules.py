@@ -14,7 +14,7 @@ from trainhooks.formats.scope import Scope
 from trainhooks.state.checks.places import places
 from trainhooks.state.structure.tensors import Blueprint, Changes, rebuild
 from trainhooks.tensors.identity import identity
-from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, walk
+from trainhooks.tensors.names import Anatomy, walk
 
 # Further down lies whatever the component merely refers to, such as a whole trainer.
 _MAX_DEPTH = 1
@@ -29,7 +29,7 @@ class InnerModules:
         for _, _, value in places(owner, scope, _MAX_DEPTH):
             if isinstance(value, Module) and id(value) not in layers:
                 layers.update(id(layer) for _, layer in walk(value))
-                self._found[f"{name}#{len(self._found)}"] = weakref.ref(value), Blueprint(value, _tensors(value))
+                self._found[f"{name}#{len(self._found)}"] = weakref.ref(value), Blueprint(*_tensors(value))
 
     def changes(self, stored: Any) -> tuple[dict[str, Changes], list[str]]:
         """As for any module, where each change also has the ``path`` of its tensor in the component's state."""
@@ -38,7 +38,8 @@ class InnerModules:
         for key, (reference, blueprint) in self._found.items():
             if (module := reference()) is None:
                 continue
-            changes, lost = blueprint.changes(state := _tensors(module))
+            state, anatomy = _tensors(module)
+            changes, lost = blueprint.changes(state, anatomy)
             paths = {identity(tensor): path for path, tensor in plain.tensors(stored)} if changes or lost else {}
             # A module that the component does not save is not loaded either, so its form does not matter.
             if held := {name: paths[identity(value)] for name, value in state.items() if identity(value) in paths}:
@@ -57,6 +58,7 @@ class InnerModules:
                 rebuild(module, values, changes, undo)
 
 
-def _tensors(module: Module) -> dict[str, Any]:
+def _tensors(module: Module) -> tuple[dict[str, Any], Anatomy]:
     """Not its state dict: the component may never ask for that, which can be costly or a collective."""
-    return {**unwrapped_parameters(module), **unwrapped_buffers(module)}
+    anatomy = Anatomy(module)
+    return {**anatomy.parameters, **anatomy.buffers}, anatomy

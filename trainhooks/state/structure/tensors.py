@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.torch_modules import buffer_table, forward_hook_count, has_own_loading, unsaved_buffers
 from trainhooks.tensors.equality import order_in_memory, same_bits
-from trainhooks.tensors.identity import identity, is_dense
-from trainhooks.tensors.names import unwrap, unwrapped_buffers, unwrapped_parameters, walk
+from trainhooks.tensors.identity import Ties, identity, is_dense
+from trainhooks.tensors.names import Anatomy, unwrap, unwrapped_buffers, unwrapped_parameters, walk
 from trainhooks.weights.receivers import is_expanded
 
 # For each changed tensor, the record that docs/format.md describes; None for a buffer that is gone.
@@ -35,29 +34,26 @@ class _Form(NamedTuple):
 class Blueprint:
     """The tensors that a module has as a launch builds it."""
 
-    def __init__(self, module: Module, state: Mapping[str, Any]) -> None:
-        # The job may drop a module that is not its model.
-        self._module = weakref.ref(module)
-        buffers = unwrapped_buffers(module)
-        self._forms = _forms(unwrapped_parameters(module), buffers, state)
-        self._buffers = {name: weakref.ref(value) for name, value in buffers.items()}
-        self._hooks = {prefix: forward_hook_count(part) for prefix, part in walk(module)}
+    def __init__(self, state: Mapping[str, Any], anatomy: Anatomy) -> None:
+        self._forms, root = _forms(state, anatomy), unwrap(anatomy.model)
+        self._buffers = {name: weakref.ref(value) for name, value in anatomy.buffers.items()}
+        self._hooks = {prefix: forward_hook_count(part) for prefix, part in anatomy.modules}
         # Such a module may make its own tensors fit what it is given.
-        self._loaders = {prefix for prefix, part in walk(module) if has_own_loading(part, part is unwrap(module))}
+        self._loaders = {prefix for prefix, part in anatomy.modules if has_own_loading(part, part is root)}
 
-    def changes(self, state: Mapping[str, Any]) -> tuple[Changes, list[str]]:
+    def changes(self, state: Mapping[str, Any], anatomy: Anatomy) -> tuple[Changes, list[str]]:
         """What a resume can make again; and, in words, what it cannot."""
-        module = self._module()
-        assert module is not None
-        buffers = unwrapped_buffers(module)
-        now = _forms(unwrapped_parameters(module), buffers, state)
+        now, built = _forms(state, anatomy), self._buffers
+        replaced = {name for name, value in anatomy.buffers.items() if name not in built or built[name]() is not value}
+        if now == self._forms and not replaced:
+            return {}, []
         remade: dict[str, Mapping[str, Any] | None] = {}
-        lost, owners = [], functools.cache(lambda: dict(walk(module)))
+        lost, owners = [], dict(anatomy.modules)
         for name in {**self._forms, **now}:
-            old, new = self._forms.get(name), now.get(name)
-            is_replaced = name in buffers and (name not in self._buffers or self._buffers[name]() is not buffers[name])
-            if (old == new and not is_replaced) or (name in self._forms and old is None):
+            before, after = self._forms.get(name), now.get(name)
+            if (before == after and name not in replaced) or (name in self._forms and before is None):
                 continue
+            old, new = (_Form(*form) if form else None for form in (before, after))
             if (problem := self._obstacle(name, old, new, owners)) is not None:
                 lost += [] if _owner(name) in self._loaders else [f"{name} {problem}"]
             elif new is None:
@@ -67,17 +63,15 @@ class Blueprint:
                     "new_dtype": old is None or old.dtype != new.dtype,
                     "strides": order_in_memory(state[name]),
                     "tie": new.tie,
-                    "replaced": is_replaced,
+                    "replaced": name in replaced,
                     "on_cpu": state[name].is_cpu,
                 }
         return remade, lost
 
-    def _obstacle(
-        self, name: str, old: _Form | None, new: _Form | None, owners: Callable[[], Mapping[str, Module]]
-    ) -> str | None:
+    def _obstacle(self, name: str, old: _Form | None, new: _Form | None, owners: Mapping[str, Module]) -> str | None:
         """A parameter is known to optimizers, hooks and its layer's settings, none of which a file can rebuild."""
         if old is None or new is None:
-            owner = owners().get(_owner(name))
+            owner = owners.get(_owner(name))
             is_same_layer = owner is not None and self._hooks.get(_owner(name)) == forward_hook_count(owner)
             is_buffer = not any(form.is_parameter for form in (old, new) if form)
             return None if is_buffer and is_same_layer else "is new" if old is None else "is gone"
@@ -91,22 +85,21 @@ class Blueprint:
         return f"has become {new.dtype}" if new.strides is None and old.dtype != new.dtype else None
 
 
-def _forms(
-    parameters: Mapping[str, torch.Tensor], buffers: Mapping[str, torch.Tensor], state: Mapping[str, Any]
-) -> dict[str, _Form | None]:
-    """None stands for a lazy tensor, which takes any form."""
-    first: dict[Hashable, str] = {}
-    forms: dict[str, _Form | None] = {}
-    for tensors, is_parameter in ((parameters, True), (buffers, False)):
-        for name in tensors:
+def _forms(state: Mapping[str, Any], anatomy: Anatomy) -> dict[str, tuple[Any, ...] | None]:
+    """The fields of each tensor's ``_Form``. None stands for a lazy tensor, which takes any form."""
+    forms: dict[str, tuple[Any, ...] | None] = {}
+    ties, others = Ties(), dict[int, str]()
+    for tensors, is_parameter in ((anatomy.parameters, True), (anatomy.buffers, False)):
+        for name, held in tensors.items():
             if not isinstance(value := state.get(name), torch.Tensor):
                 continue
-            strides = value.stride() if is_dense(value) else None
-            if strides is None and is_lazy(value):
+            if is_dense(value):
+                forms[name] = value.dtype, value.shape, value.stride(), ties.earlier(name, value), is_parameter
+            elif is_lazy(value):
                 forms[name] = None
-                continue
-            tie = first.setdefault(id(tensors[name]) if strides is None else identity(value), name)
-            forms[name] = _Form(value.dtype, value.shape, strides, None if tie == name else tie, is_parameter)
+            else:
+                forms[name] = value.dtype, value.shape, None, others.get(id(held)), is_parameter
+                others.setdefault(id(held), name)
     return forms
 
 
