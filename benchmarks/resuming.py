@@ -1,5 +1,6 @@
 """What a verified resume costs, beside unverified loads."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -12,6 +13,8 @@ import torch
 import trainhooks as th
 from benchmarks.measure import Row, interleaved
 from benchmarks.workload import Workload
+from trainhooks.storage.direct import allocate
+from trainhooks.storage.pages import POPULATE_WRITE, advise
 
 
 def ours(workload, folder, stop):
@@ -66,6 +69,12 @@ def blank_small_tensors(count):
     return Workload.around(Workload.small_tensors(count).model, stepped=False)
 
 
+def back_free_memory(size):
+    """A virtual machine may have given its free pages to the host, and then any load takes several times as long."""
+    with allocate(size) as memory:
+        advise(ctypes.addressof(ctypes.c_char.from_buffer(memory)), size, POPULATE_WRITE)
+
+
 def trial(name, warm, folder, build, size):
     """The seconds until training could begin."""
     workload, (load, files), ends = build(size), LOADS[name], []
@@ -77,6 +86,7 @@ def trial(name, warm, folder, build, size):
                 pass
     # This touches the objects that a forked process shares with its parent, as a real launch has no need to.
     gc.collect()
+    back_free_memory(2 * sum(path.stat().st_size for path in folder.glob(files)))
     start = time.perf_counter()
     load(workload, folder, lambda: ends.append(time.perf_counter()))
     return ends[0] - start

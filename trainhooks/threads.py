@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -26,3 +28,19 @@ def in_thread(function: Callable[[], T], name: str) -> Future[T]:
 
     threading.Thread(target=run, name=f"trainhooks-{name}", daemon=True).start()
     return future
+
+
+@contextlib.contextmanager
+def waiting_thread(name: str) -> Iterator[Callable[[Callable[[], Any]], Future[Any]]]:
+    """Yield an ``in_thread`` for one call, which returns at once. Starting a thread would wait for it to let go."""
+    work: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
+
+    def hand_over(function: Callable[[], Any]) -> Future[Any]:
+        work.put(function)
+        return future
+
+    try:
+        future = in_thread(lambda: work.get()(), name)
+        yield hand_over
+    finally:
+        work.put(lambda: None)

@@ -54,3 +54,30 @@ def test_fsdp_holds_gradients_only_while_its_sync_is_off(one_rank):
         assert training.holds_unreduced_gradients(model) != syncs
     copy = training.with_local_part(model.weight, torch.ones(2, 2))
     assert copy.placements == model.weight.placements and copy.full_tensor().sum() == 4
+
+
+def stepped_in_two_groups():
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    optimizer = torch.optim.Adam([{"params": first.parameters()}, {"params": second.parameters(), "lr": 0.5}])
+    second(first(torch.ones(2))).sum().backward()
+    optimizer.step()
+    return optimizer
+
+
+def test_an_optimizer_loads_the_same_from_ranges_as_from_lists():
+    saved, optimizer = stepped_in_two_groups(), stepped_in_two_groups()
+    training.spare_the_search(optimizer, state := saved.state_dict())
+    assert [group["params"] for group in state["param_groups"]] == [range(2), range(2, 4)]
+    optimizer.load_state_dict(state)
+    torch.testing.assert_close(optimizer.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("own_code", ["a hook", "a method"])
+def test_the_users_loading_code_is_given_lists(own_code):
+    optimizer = stepped_in_two_groups()
+    if own_code == "a hook":
+        optimizer.register_load_state_dict_pre_hook(lambda *_: None)
+    else:
+        optimizer.load_state_dict = lambda state: None
+    training.spare_the_search(optimizer, state := optimizer.state_dict())
+    assert [group["params"] for group in state["param_groups"]] == [[0, 1], [2, 3]]

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import random
 import time
-import types
 
 import pytest
 import xxhash
@@ -161,9 +160,9 @@ def test_file_ends_with_its_bytes_though_more_were_expected(tmp_path, size):
 
 
 def test_room_that_a_failed_reservation_took_is_given_back_at_once(tmp_path, monkeypatch):
-    def fallocate(descriptor, mode, start, size):
-        os.posix_fallocate(descriptor, start.value, size.value // 2)
-        return -1
+    def reserve(descriptor, start, size):
+        os.posix_fallocate(descriptor, start, size // 2)
+        return False
 
     def produce(file):
         with file.borrowing(10 * len(DATA)) as lend:
@@ -171,6 +170,6 @@ def test_room_that_a_failed_reservation_took_is_given_back_at_once(tmp_path, mon
             sizes.extend(path.stat().st_size for path in tmp_path.iterdir())
 
     sizes = []
-    monkeypatch.setattr(direct, "_libc", lambda: types.SimpleNamespace(fallocate64=fallocate))
+    monkeypatch.setattr(direct.pages, "reserve", reserve)
     storage.write(str(tmp_path / "file"), produce)
     assert max(sizes) <= len(DATA) and (tmp_path / "file").read_bytes() == DATA

@@ -17,7 +17,7 @@ from trainhooks.errors import UsageError
 _private: Any = torch._C
 # Not in the CPU build of torch 2.6.
 SEES_ALIASES = hasattr(_private, "_storage_Use_Count")
-_READ_ONLY = 0x100
+_READ_ONLY, _WRITABLE = 0x100, 0x200
 _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
@@ -56,6 +56,12 @@ def readable(tensor: torch.Tensor) -> memoryview:
     if start + size > tensor.untyped_storage().nbytes():
         raise UsageError(f"A tensor of shape {tuple(tensor.shape)} cannot be read: its memory has been freed.")
     view: memoryview = _view(_private._data_address(tensor) + start, size, _READ_ONLY)
+    return view
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A view that can be written through, and that keeps nothing alive."""
+    view: memoryview = _view(address, size, _WRITABLE)
     return view
 
 

@@ -13,12 +13,25 @@ storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 local_shard: Callable[[Any], torch.Tensor] = attrgetter("_local_tensor")
 
 
+# They tell a tensor on the CPU from a sparse, nested, named or negated one. `is_neg()` would give up the GIL.
+_dispatch_keys: Callable[[torch.Tensor], object] = torch._C._dispatch_keys
+with torch.inference_mode(False):
+    _ORDINARY_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
+
+
 class _TypedMemory(NamedTuple):
     """What a ``TypedStorage`` says, without the cost of making one."""
 
     memory: torch.UntypedStorage
     dtype: torch.dtype
     kind: type
+
+
+class _NoHooks:
+    """Is pickled as a new, empty ``OrderedDict``, which itself would have pickle search its class for slots."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()
 
 
 PICKLED_STORAGES = frozenset({torch.storage.TypedStorage, torch.UntypedStorage, _TypedMemory})
@@ -41,10 +54,10 @@ def pickled_parts(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype, type
 
 def quick_reduction(value: Any) -> tuple[Any, ...] | None:
     """What `__reduce_ex__` gives for the most ordinary tensors, without its many checks. None for any other value."""
-    if type(value) is not torch.Tensor or value.dtype not in _KINDS or value.layout is not torch.strided:
+    if type(value) is not torch.Tensor or value.dtype not in _KINDS or value.requires_grad or vars(value):
         return None
-    if not value.is_cpu or value.requires_grad or value.is_nested or value.is_neg() or vars(value):
+    if _dispatch_keys(value) != _ORDINARY_KEYS:
         return None
     memory = _TypedMemory(value.untyped_storage(), value.dtype, _KINDS[value.dtype])
     form = value.storage_offset(), tuple(value.shape), value.stride()
-    return torch._utils._rebuild_tensor_v2, (memory, *form, False, OrderedDict())
+    return torch._utils._rebuild_tensor_v2, (memory, *form, False, _NoHooks())

@@ -20,6 +20,20 @@ def takes_step_hooks(optimizer: Any) -> bool:
     return hasattr(optimizer, "_optimizer_step_post_hooks")
 
 
+def spare_the_search(optimizer: Any, state: Any) -> None:
+    """Change a state that is about to be loaded, so that the load takes time in proportion to its size.
+
+    For each tensor, torch's ``load_state_dict`` searches the lists of the groups' parameters. A range answers at once.
+    """
+    is_torchs = getattr(optimizer.load_state_dict, "__func__", None) is torch.optim.Optimizer.load_state_dict
+    if is_torchs and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", True):
+        start = 0
+        for group in state["param_groups"]:
+            numbers = range(start, start := start + len(group["params"]))
+            if group["params"] == list(numbers):
+                group["params"] = numbers
+
+
 def mark_as_stepped(optimizer: Any) -> None:
     """Keep a scheduler from warning that it was stepped first, when a resumed epoch has no batches left."""
     optimizer._opt_called = True

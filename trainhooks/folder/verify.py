@@ -13,17 +13,13 @@ from trainhooks import storage
 from trainhooks.errors import DamageError, MissingFileError, StorageError
 from trainhooks.folder.catalogue import Record, read_record
 from trainhooks.formats.manifest import COPY, StoredFile
-from trainhooks.storage.mapped import digest_in_place
 
 _THREADS = 8
 
 
 @contextlib.contextmanager
-def open_files(record: Record, wanted: Sequence[StoredFile], *, mapped: bool = False) -> Iterator[dict[str, BinaryIO]]:
-    """These files by suffix, checked and still open, so that what is read is what was checked.
-
-    ``mapped`` is quicker, and is for a caller that will map them anyway: cutting a mapped file short ends the process.
-    """
+def open_files(record: Record, wanted: Sequence[StoredFile]) -> Iterator[dict[str, BinaryIO]]:
+    """These files by suffix, checked and still open, so that what is read is what was checked."""
     with contextlib.ExitStack() as stack:
 
         def open_one(stored: StoredFile) -> BinaryIO | None:
@@ -34,7 +30,7 @@ def open_files(record: Record, wanted: Sequence[StoredFile], *, mapped: bool = F
                 if stored.role == COPY:
                     return None
                 raise DamageError(f"{path} is missing.") from error
-            check(file, path, stored.digest, mapped=mapped)
+            check(file, path, stored.digest)
             return file
 
         try:
@@ -54,14 +50,14 @@ def verify(record: Record, wanted: Sequence[StoredFile] | None = None) -> None:
             pass
 
 
-def check(file: BinaryIO, path: str, expected: storage.Digest, *, mapped: bool = False) -> None:
+def check(file: BinaryIO, path: str, expected: storage.Digest) -> None:
     try:
         size = os.fstat(file.fileno()).st_size
     except OSError as error:
         raise StorageError(error.errno, f"Cannot read {path}: {error.strerror}.") from error
     if size != expected.size:
         raise DamageError(f"{path} has {size} bytes, not the {expected.size} written: it is cut off or another file.")
-    if ((mapped and digest_in_place(file)) or storage.checksum(file, path)) != expected:
+    if storage.checksum(file, path) != expected:
         raise DamageError(f"{path} fails its checksum: it is damaged, or belongs to another checkpoint.")
 
 

@@ -7,7 +7,6 @@ records with a vectorised CRC, and tags every tensor ``cpu`` so that the file op
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import io
 import pickle
 import struct
@@ -18,6 +17,7 @@ from typing import Any, BinaryIO
 import torch
 from zlib_ng import zlib_ng
 
+from trainhooks.compat.lazy_copies import memory_at
 from trainhooks.compat.torch_tensors import PICKLED_STORAGES, pickled_parts, quick_reduction, storage_id
 from trainhooks.storage.digest import CHUNK, HashingWriter
 from trainhooks.storage.direct import alignment_for
@@ -78,7 +78,7 @@ def _chunks(storage: torch.UntypedStorage) -> Iterator[memoryview]:
             yield flat[start : start + _DEVICE_CHUNK].cpu().numpy().data
     elif size:
         # Not Tensor.numpy(), which would mark the live storage as never to be resized.
-        view = memoryview((ctypes.c_ubyte * size).from_address(storage.data_ptr())).cast("B")
+        view = memory_at(storage.data_ptr(), size)
         for start in range(0, size, CHUNK):
             yield view[start : start + CHUNK]
 

@@ -56,8 +56,8 @@ def _can_write_beside(probe: str) -> bool:
 class Files:
     """A checkpoint's files. Each is verified as it is opened, and stays open until ``stack`` closes."""
 
-    def __init__(self, record: Record, stack: contextlib.ExitStack, *, mapped: bool = False) -> None:
-        self.record, self._mapped = record, mapped
+    def __init__(self, record: Record, stack: contextlib.ExitStack) -> None:
+        self.record = record
         # Files are opened on demand, after the caller may have handed its stack on.
         self._stack = stack.enter_context(contextlib.ExitStack())
         self._listed = {file.suffix: file for file in record.manifest.files}
@@ -77,7 +77,7 @@ class Files:
 
     def check(self, wanted: Sequence[StoredFile]) -> None:
         if new := [file for file in wanted if file.suffix not in self._open]:
-            self._open |= self._stack.enter_context(open_files(self.record, new, mapped=self._mapped))
+            self._open |= self._stack.enter_context(open_files(self.record, new))
 
     def check_everywhere(self, wanted_by: Callable[[int], Sequence[StoredFile]], ranks: Ranks, *, send: bool) -> None:
         """Give each rank the files that it wants. Damage in any of them raises here, on all ranks.

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from trainhooks import storage
 from trainhooks.formats import plain, trainer_state
 from trainhooks.formats.manifest import MODEL, TRAINER_STATE, StoredFile
 from trainhooks.formats.trainer_state import StoredState
 from trainhooks.layouts import stages
+from trainhooks.layouts.codec import is_overridden
 from trainhooks.layouts.layout import Layout, Written, write_file
 from trainhooks.layouts.side_by_side import side_by_side
 from trainhooks.layouts.snapshot import Snapshot
@@ -52,7 +54,12 @@ class PairLayout(Layout):
             save = partial(codec.save_trainer_state, tree)
             return write_file(snapshot, prefix, codec.trainer_state_suffix, TRAINER_STATE, save)
 
-        model, trainer = side_by_side(write_model, write_trainer_state, snapshot.cancelled)
+        is_ours = not any(is_overridden(codec, f"save_{part}_state") for part in ("model", "trainer"))
+        if snapshot.is_staged and is_ours and storage.is_local(prefix):
+            # One core keeps up with a disk. Two would take turns at the GIL, with each other and with training.
+            model, trainer = write_model(), write_trainer_state()
+        else:
+            model, trainer = side_by_side(write_model, write_trainer_state, snapshot.cancelled)
         return Written([*model.files, trainer], model.finite)
 
 

@@ -48,8 +48,7 @@ class Reader:
         mapped: bool = True,
     ) -> None:
         self.record = record
-        # Parts of the weights are never mapped.
-        self._files = Files(record, stack, mapped=mapped and not parts.is_in_parts(record))
+        self._files = Files(record, stack)
         self._sharded = is_sharded(record)
         self._read = functools.partial(_read, self._files, codec, trusted=trusted, mapped=mapped)
         self._trainer_suffix = trainer_state_suffix(record)

@@ -62,6 +62,8 @@ class Snapshot:
     committed: list[Record] = field(default_factory=list)
     cancelled: threading.Event = field(default_factory=threading.Event)
     parts: Parts | None = None
+    # Whether training goes on while it is written.
+    is_staged: bool = False
 
     def transformed(self, change: Callable[[Any], Any]) -> Snapshot:
         """``change`` gets all the values as one tree, so that it sees which tensors are tied."""

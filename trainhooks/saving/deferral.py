@@ -109,7 +109,7 @@ class Deferral:
 
     def _fits(self, value: Any) -> bool:
         """Whether it is large, and fills the whole of its storage."""
-        if not (isinstance(value, torch.Tensor) and is_dense(value)) or value.nbytes < _LEAST_BYTES:
+        if not is_dense(value) or value.nbytes < _LEAST_BYTES:
             return False
         is_packed = value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last)
         is_whole = value.nbytes == value.untyped_storage().nbytes() and not value.nbytes % WORD

@@ -16,6 +16,7 @@ import torch
 from trainhooks.compat import lazy_copies
 from trainhooks.compat.threads import on_one_core
 from trainhooks.errors import TrainhooksError
+from trainhooks.tensors import copying
 from trainhooks.tensors.fingerprints import fingerprint
 
 WORD = 8
@@ -65,7 +66,8 @@ class Pending:
         probe = _probe(tensor, whole=tensor.is_cuda)
 
         def copy(lazy: torch.Tensor) -> bool:
-            return all(_same(_probe(one, whole=lazy.is_cuda), probe) for one in (buffer.copy_(lazy), lazy))
+            copying.copy(buffer, lazy)
+            return all(_same(_probe(one, whole=lazy.is_cuda), probe) for one in (buffer, lazy))
 
         return self._add(self._copies, tensor, copy)
 

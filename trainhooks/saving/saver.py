@@ -25,7 +25,7 @@ from trainhooks.processors.processor import layout_of
 from trainhooks.ranks import Ranks
 from trainhooks.saving.deferral import Deferral
 from trainhooks.saving.flight import Flight, Outcome
-from trainhooks.saving.pending import TouchedError
+from trainhooks.saving.pending import Pending, TouchedError
 from trainhooks.saving.run_folder import RunFolder
 from trainhooks.saving.staging import HostBuffers, NoRoomError
 from trainhooks.saving.writer import Witness, Writer
@@ -34,7 +34,7 @@ from trainhooks.state.collector import collector_paused
 from trainhooks.state.training import TrainingState, live_state
 from trainhooks.storage.digest import WriteCancelledError
 from trainhooks.tensors.identity import local_part
-from trainhooks.threads import in_thread
+from trainhooks.threads import waiting_thread
 
 log = logging.getLogger(__name__)
 
@@ -117,24 +117,17 @@ class Saver:
         name = name_for(self._state.progress, epoch_end=order.epoch_end)
         self._witness.before_capture()
         self.order, self.was_dropped = order, False
-        with collector_paused():
-            pending = self._deferral.begin(
-                order.reasons, may_slip=not (order.epoch_end or order.pinned or order.urgent)
-            )
-            snapshot = self._capture(order, name)
-            staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
-            # The original is freed before the writer starts: freeing a tensor gives up the GIL.
-            snapshot = staged or snapshot
-            self._deferral.watch(snapshot.trainer.skipped)
-        manifest = replace(snapshot.manifest(), origin=replace(self.origin, name=name))
-        draft = Record(storage.join(self._to.store.directory, name), manifest)
-        write = partial(self._writer.write, snapshot, pending, name, order.tolerated, self.started_at)
-        outcome = Future[Outcome]()
-        if staged is None:
-            outcome.set_result(write())
-        else:
-            outcome = in_thread(write, "save")
-        self.in_flight = Flight(draft, outcome, snapshot.cancelled, self._writer.ranks, order.tolerated)
+        with waiting_thread("save") as in_background:
+            snapshot, pending = self._take(order, name)
+            manifest = replace(snapshot.manifest(), origin=replace(self.origin, name=name))
+            draft = Record(storage.join(self._to.store.directory, name), manifest)
+            write = partial(self._writer.write, snapshot, pending, name, order.tolerated, self.started_at)
+            outcome = Future[Outcome]()
+            if snapshot.is_staged:
+                outcome = in_background(write)
+            else:
+                outcome.set_result(write())
+            self.in_flight = Flight(draft, outcome, snapshot.cancelled, self._writer.ranks, order.tolerated)
         self.stall_seconds = time.monotonic() - self.started_at
 
     def make_way(self) -> None:
@@ -199,6 +192,15 @@ class Saver:
     def _worth(self, draft: Record) -> Worth:
         return worth_of(self.records, self._to.rules, self._to.policy)[draft.path]
 
+    @collector_paused()
+    def _take(self, order: SaveOrder, name: str) -> tuple[Snapshot, Pending]:
+        """The original of a staged snapshot is freed before the writer starts: freeing a tensor gives up the GIL."""
+        pending = self._deferral.begin(order.reasons, may_slip=not (order.epoch_end or order.pinned or order.urgent))
+        snapshot = self._capture(order, name)
+        staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
+        self._deferral.watch(snapshot.trainer.skipped)
+        return staged or snapshot, pending
+
     def _capture(self, order: SaveOrder, name: str) -> Snapshot:
         state, to = self._state, self._to
         snapshot = capture(
@@ -226,7 +228,8 @@ class Saver:
         if self._buffers is None:
             return None
         try:
-            return snapshot.transformed(partial(self._buffers.copy, later=self._deferral.copy_later))
+            copy = partial(self._buffers.copy, later=self._deferral.copy_later)
+            return replace(snapshot.transformed(copy), is_staged=True)
         except NoRoomError as error:
             log.warning("Saving in the foreground from now on: %s.", error)
             self._buffers = None

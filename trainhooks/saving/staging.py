@@ -17,6 +17,7 @@ from trainhooks.compat.training import with_local_part
 from trainhooks.formats import plain
 from trainhooks.saving.memory import available_bytes
 from trainhooks.storage.direct import alignment_for, allocate
+from trainhooks.tensors import copying
 from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part
 from trainhooks.tensors.subclasses import host_copy, is_wrapper, map_inner
 
@@ -94,13 +95,15 @@ class HostBuffers:
                 return with_local_part(tensor, copied(local_part(tensor)))
             return map_inner(tensor, copied) if is_wrapper(tensor) else host_copy(tensor)
 
-        plain.map_tensors(tree, enlist)
+        for tensor in plain.all_tensors(tree):
+            enlist(tensor)
         gpus = {source.device for source in sources if source.is_cuda}
         with torch.inference_mode(False), torch.no_grad():
             self._arrange(sources, layout, gpu=next(iter(gpus), None))
-            for buffer, source in zip(self._buffers, sources, strict=True):
-                if not later(source, buffer):
-                    buffer.copy_(source, non_blocking=source.is_cuda)
+            with copying.on_threads(torch.get_num_threads()) as submit:
+                for buffer, source in zip(self._buffers, sources, strict=True):
+                    if not later(source, buffer):
+                        copying.copy(buffer, source, submit)
             for device in gpus:
                 torch.cuda.synchronize(device)
             return plain.map_tensors(tree, copied)

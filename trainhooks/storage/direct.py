@@ -11,10 +11,11 @@ import functools
 import mmap
 import os
 import queue
-import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
+
+from trainhooks.storage import pages
 
 # Direct I/O takes whole pages, from a page's start in memory to a page's start in the file.
 PAGE = 4096
@@ -54,11 +55,6 @@ def _never_free_in_children() -> None:
         _spare.clear()
 
     os.register_at_fork(after_in_child=leak)
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
 
 
 def _address(writable: memoryview | mmap.mmap) -> int:
@@ -110,7 +106,7 @@ class DirectWriter:
 
     def expect(self, size: int) -> None:
         """So many more bytes are likely to come."""
-        self._expected = self._offset + size if sys.platform == "linux" else 0
+        self._expected = self._offset + size
 
     def write(self, data: memoryview, /) -> None:
         while data:
@@ -184,10 +180,8 @@ class DirectWriter:
 
     def _reserve(self, end: int) -> None:
         """On ext4, writes that lengthen a file have to take turns."""
-        # Not os.posix_fallocate, which writes to every block where a mount lacks the call.
-        start, size = ctypes.c_int64(self._offset), ctypes.c_int64(end - self._offset)
         self._reserved = end
-        if _libc().fallocate64(self._descriptor, 0, start, size):
+        if not pages.reserve(self._descriptor, self._offset, end - self._offset):
             # A disk with too little room keeps what it could give, and others need that. The writes will tell.
             self._expected = 0
             self._cut_at(self._offset)

@@ -1,4 +1,4 @@
-"""Linux's advice on pages of memory, for any address and without the GIL. ``mmap.madvise`` offers neither."""
+"""Linux's calls on pages of memory and of files, without the GIL. Python's own take no address, or emulate them."""
 
 import ctypes
 import functools
@@ -6,18 +6,24 @@ import mmap
 import sys
 from typing import Any
 
-# The last two need Linux 5.14.
-HUGE, POPULATE_READ, POPULATE_WRITE = 14, 22, 23
+# The last needs Linux 5.14.
+HUGE, POPULATE_WRITE = 14, 23
 
 
 def advise(address: int, size: int, advice: int) -> bool:
     """Whether the system has taken the advice, for all the pages that this range touches."""
     before = address % mmap.PAGESIZE
-    return sys.platform == "linux" and not _madvise()(address - before, size + before, advice)
+    start, length = ctypes.c_void_p(address - before), ctypes.c_size_t(size + before)
+    return sys.platform == "linux" and not _libc().madvise(start, length, advice)
+
+
+def reserve(descriptor: int, start: int, size: int) -> bool:
+    """Whether the file has been given this room. Where a mount lacks the call, ``posix_fallocate`` would write."""
+    # musl has only the second name.
+    call = getattr(_libc(), "fallocate64", None) or getattr(_libc(), "fallocate", None)
+    return call is not None and not call(descriptor, 0, ctypes.c_int64(start), ctypes.c_int64(size))
 
 
 @functools.cache
-def _madvise() -> Any:
-    madvise = ctypes.CDLL(None).madvise
-    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return madvise
+def _libc() -> Any:
+    return ctypes.CDLL(None)

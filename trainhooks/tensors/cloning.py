@@ -5,12 +5,13 @@ import ctypes
 import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 
 import torch
 
 from trainhooks.storage.pages import HUGE, POPULATE_WRITE, advise
+from trainhooks.tensors.copying import is_its_bytes, on_threads
 from trainhooks.tensors.identity import is_dense
 from trainhooks.tensors.subclasses import is_wrapper, map_inner
 
@@ -23,9 +24,9 @@ _MAX_THREADS = 8
 
 def quick_clone(tensor: torch.Tensor) -> torch.Tensor:
     """``tensor.clone()``, on huge pages where Linux has them."""
-    if is_wrapper(tensor):
-        return map_inner(tensor, quick_clone)
-    if not _is_large(tensor):
+    if not is_dense(tensor):
+        return map_inner(tensor, quick_clone) if is_wrapper(tensor) else tensor.clone()
+    if tensor.nbytes < _LARGE or not tensor.is_cpu:
         return tensor.clone()
     copy = torch.empty_like(tensor)
     advise(copy.data_ptr(), copy.nbytes, HUGE)
@@ -35,31 +36,22 @@ def quick_clone(tensor: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def cloning_on_every_core() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     """Yield a ``quick_clone`` whose results have their values only once the block is left."""
-    pieces: list[Future[None]] = []
     filler = _Filler()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with ThreadPoolExecutor(min(cores, _MAX_THREADS), thread_name_prefix="trainhooks-load") as pool:
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-        def clone(tensor: torch.Tensor) -> torch.Tensor:
-            if not (_is_large(tensor) and _is_its_bytes(tensor)):
-                return quick_clone(tensor)
-            copy = torch.empty_like(tensor)
-            parts = _cut(copy.data_ptr(), 0, copy.nbytes, _PIECE)
-            pieces.extend(pool.submit(filler.fill, copy, tensor, *ends) for ends in parts)
-            return copy
+    def clone(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_its_bytes(tensor) or tensor.requires_grad:
+            return quick_clone(tensor)
+        pairs.append((torch.empty_like(tensor), tensor))
+        return pairs[-1][0]
 
-        yield clone
-    for piece in pieces:
-        piece.result()
-
-
-def _is_large(tensor: torch.Tensor) -> bool:
-    return is_dense(tensor) and tensor.nbytes >= _LARGE and tensor.is_cpu
-
-
-def _is_its_bytes(tensor: torch.Tensor) -> bool:
-    """Whether a copy of its memory is all that ``clone`` would make."""
-    return tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    yield clone
+    # Only now: an allocation would have to wait for each thread that is bringing in pages.
+    with on_threads(min(cores, _MAX_THREADS)) as submit:
+        for copy, tensor in pairs:
+            for ends in _cut(copy.data_ptr(), 0, copy.nbytes, _PIECE):
+                submit(partial(filler.fill, copy, tensor, *ends))
 
 
 class _Filler:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from trainhooks.compat.training import spare_the_search
 from trainhooks.formats import plain
 from trainhooks.formats.scope import Scope
 from trainhooks.state.checks import places
@@ -69,6 +70,7 @@ def _load(optimizer: Any, decoded: Callable[[], Any], recast: Collection[int]) -
     given = decoded()
     for _, values in states_by_parameter(given, optimizer):
         _withhold(values)
+    spare_the_search(optimizer, given)
     optimizer.load_state_dict(given)
     _keep_tables(tables)
     # torch's own optimizers need their state in the dtype of its parameter.
