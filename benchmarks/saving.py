@@ -16,7 +16,7 @@ from zlib_ng import zlib_ng
 import trainhooks as th
 from benchmarks import savers
 from benchmarks.measure import Row, interleaved, off_the_disk, seconds
-from benchmarks.workload import Workload
+from benchmarks.workload import WIDTH, Workload
 
 BY_STEPS, BY_HAND, COPY = "trainhooks, by steps or minutes", "trainhooks, run.save()", "copy into warm buffers"
 # A save has these after it, for its writer to compete with.
@@ -72,15 +72,16 @@ def first_stall(options):
 
 def frozen(options):
     """Stall when 98% of the model is frozen and skipped"""
-    workload, rows = Workload.mostly_frozen(options.gigabytes), []
-    for audit, limit in (("warn", 0.25), ("off", None)):
+    rows = []
+    for width, audit, limit in ((WIDTH, "warn", 0.25), (WIDTH, "off", None), (2 * WIDTH, "warn", None)):
+        workload = Workload.mostly_frozen(options.gigabytes, width)
         ours = partial(savers.Periodic, processor=th.CheckpointProcessor(skip_frozen=True), audit=audit)
         with off_the_disk(options, 2 * options.gigabytes) as folder:
             times = per_gigabyte({COPY: savers.WarmCopy, BY_STEPS: ours}, workload, folder, options.rounds)
-        rows.append(Row(f"stall with audit={audit}", times[BY_STEPS] * workload.gigabytes * 1e3, "ms"))
+        rows.append(
+            Row(f"stall at width {width}, with audit={audit}", times[BY_STEPS] * workload.gigabytes * 1e3, "ms")
+        )
         rows.append(Row("the same / a copy of the model", times[BY_STEPS] / times[COPY], "x", limit))
-        # The next copy is then of the model alone, as the first was.
-        workload.optimizer.state.clear()
     return rows
 
 

@@ -16,17 +16,17 @@ class Workload:
     optimizer: torch.optim.Optimizer
 
     @classmethod
-    def transformer(cls, gigabytes, *, stepped=True):
+    def transformer(cls, gigabytes, *, stepped=True, width=WIDTH):
         layers = [
-            nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, batch_first=True)
-            for _ in range(max(round(gigabytes * LAYERS_PER_GB), 1))
+            nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True)
+            for _ in range(max(round(gigabytes * LAYERS_PER_GB * (WIDTH / width) ** 2), 1))
         ]
         return cls.around(nn.Sequential(*layers), stepped)
 
     @classmethod
-    def mostly_frozen(cls, gigabytes):
+    def mostly_frozen(cls, gigabytes, width=WIDTH):
         """Only the last 2% of the model trains, so that the model is nearly all of the state."""
-        model = cls.transformer(gigabytes * 2.9, stepped=False).model
+        model = cls.transformer(gigabytes * 2.9, stepped=False, width=width).model
         parameters = list(model.parameters())
         left = 0.02 * sum(parameter.numel() for parameter in parameters)
         for parameter in reversed(parameters):
@@ -61,7 +61,7 @@ class Workload:
         return sum(tensor.nbytes for tensor in self.tensors().values()) / 1e9
 
     def step(self, guard=contextlib.nullcontext):
-        self.model(torch.randn(2, 64, WIDTH)).square().mean().backward()
+        self.model(torch.randn(2, 64, self.model[0].linear1.in_features)).square().mean().backward()
         with guard():
             self.optimizer.step()
         self.optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Work on a thread that cannot keep the process alive."""
+"""Work on threads that cannot keep the process alive."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -44,3 +45,36 @@ def waiting_thread(name: str) -> Iterator[Callable[[Callable[[], Any]], Future[A
         yield hand_over
     finally:
         work.put(lambda: None)
+
+
+class Crew:
+    """Up to ``size`` threads that share out some tasks. The one that calls ``finish`` counts among them."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._helpers: list[Future[None]] = []
+
+    def submit(self, task: Callable[[], object]) -> None:
+        self._tasks.put(task)
+        if len(self._helpers) + 1 < self.size:
+            self._helpers.append(in_thread(partial(_work, self._tasks), "crew"))
+
+    def finish(self) -> None:
+        """Do what is left. No task is still running when this returns or raises, and more may then be submitted."""
+        tasks, helpers, self._tasks, self._helpers = self._tasks, self._helpers, queue.SimpleQueue(), []
+        tasks.put(None)
+        try:
+            _work(tasks)
+        finally:
+            wait(helpers)
+        for helper in helpers:
+            helper.result()
+
+
+def _work(tasks: queue.SimpleQueue[Callable[[], object] | None]) -> None:
+    try:
+        while task := tasks.get():
+            task()
+    finally:
+        tasks.put(None)

@@ -1,7 +1,7 @@
 """The memory behind a tensor, where torch has no public way to it that serves."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -41,6 +41,12 @@ _KINDS: dict[torch.dtype, type] = {
     torch.bfloat16: torch.BFloat16Storage,
     torch.int64: torch.LongStorage,
 }
+
+
+def copy_each(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Fill the first of each pair from the second, in one call."""
+    if pairs:
+        torch._foreach_copy_(*zip(*pairs, strict=True))
 
 
 def pickled_parts(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype, type]:

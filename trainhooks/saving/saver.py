@@ -103,11 +103,10 @@ class Saver:
 
     def prepare(self, weights: Mapping[str, Any], shared: StoredState) -> None:
         """Get the buffers ready for such a state, if this rank is going to copy it. Local."""
-        rules, base = self._to.rules, live_state(self._state).base
+        rules = self._to.rules
         if self._buffers is None or not (rules.periodic or rules.best):
             return
-        stored = {name: value for name, value in weights.items() if base is None or name not in base.fingerprints}
-        tensors = (tensor for _, tensor in plain.tensors((stored, vars(shared))))
+        tensors = plain.all_tensors((self._stored(weights), vars(shared)))
         if self._layout.is_sharded or self._ranks.is_leader:
             self._buffers.prepare(map(local_part, tensors) if self._layout.is_sharded else tensors)
 
@@ -196,8 +195,12 @@ class Saver:
     def _take(self, order: SaveOrder, name: str) -> tuple[Snapshot, Pending]:
         """The original of a staged snapshot is freed before the writer starts: freeing a tensor gives up the GIL."""
         pending = self._deferral.begin(order.reasons, may_slip=not (order.epoch_end or order.pinned or order.urgent))
-        snapshot = self._capture(order, name)
-        staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
+        try:
+            snapshot = self._capture(order, name)
+            staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
+        finally:
+            if self._buffers is not None:
+                self._buffers.stop_copying()
         self._deferral.watch(snapshot.trainer.skipped)
         return staged or snapshot, pending
 
@@ -210,6 +213,7 @@ class Saver:
             state.metrics,
             with_optimizers=order.optimizers,
             later=self._deferral.check_later,
+            when_settled=lambda weights: None if order.urgent else self._begin_staging(weights),
         )
         occasion = Occasion(
             epoch_end=order.epoch_end,
@@ -223,6 +227,15 @@ class Saver:
             best_before=best_scores(to.store.records, to.rules),
         )
         return replace(self._layout.arrange(snapshot), occasion=occasion, ranks=self._writer.ranks, folders=to.folders)
+
+    def _stored(self, weights: Mapping[str, Any]) -> list[Any]:
+        """Those that a checkpoint is likely to hold."""
+        base = live_state(self._state).base
+        return [value for name, value in weights.items() if base is None or name not in base.fingerprints]
+
+    def _begin_staging(self, weights: Mapping[str, Any]) -> None:
+        if self._buffers is not None:
+            self._buffers.begin(self._stored(weights))
 
     def _stage(self, snapshot: Snapshot) -> Snapshot | None:
         if self._buffers is None:

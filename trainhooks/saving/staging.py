@@ -6,8 +6,10 @@ import contextlib
 import ctypes
 import logging
 import mmap
+import operator
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,9 @@ from trainhooks.formats import plain
 from trainhooks.saving.memory import available_bytes
 from trainhooks.storage.direct import alignment_for, allocate
 from trainhooks.tensors import copying
-from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part
+from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part, memory_of
 from trainhooks.tensors.subclasses import host_copy, is_wrapper, map_inner
+from trainhooks.threads import Crew
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +33,13 @@ _SLACK = 4 << 20
 # Ahead of need, less is taken: the job's own use may be far from its peak.
 _SHARE_AHEAD = 0.4
 _TOUCHED_AT_ONCE = 8 << 20
+# Fewer bytes are not worth a thread, and more threads only compete for the memory's bandwidth.
+_BYTES_PER_THREAD, _MAX_THREADS = 16 << 20, 16
+# Of one core's share of the weights. With more, the other cores might have to wait for it.
+_BEGUN_AHEAD = 0.75
 
-_Layout = list[tuple[torch.Size, torch.dtype, tuple[int, ...]]]
+_Form = tuple[torch.Size, torch.dtype, tuple[int, ...]]
+_Layout = list[_Form]
 
 
 class NoRoomError(Exception):
@@ -49,6 +57,9 @@ class HostBuffers:
         self._buffers: list[torch.Tensor] = []
         self._toucher: threading.Thread | None = None
         self._needed = threading.Event()
+        self._crew = Crew(1)
+        # What the first buffers are being filled from, ahead of ``copy``.
+        self._begun: list[torch.Tensor] = []
 
     def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
         """Have a thread bring in the pages for a copy of these: that is most of what a first copy costs."""
@@ -62,6 +73,26 @@ class HostBuffers:
             arguments = self._memory, size, self._needed
             self._toucher = threading.Thread(target=_touch, args=arguments, name="trainhooks-pages", daemon=True)
             self._toucher.start()
+
+    def begin(self, weights: Iterable[Any]) -> None:
+        """Have another core start on the first weights, if they look as they did at the last copy.
+
+        From now until ``copy`` or ``stop_copying``, nothing may write to them.
+        """
+        # A GPU may still be writing to the host's memory.
+        if self._crew.size == 1 or torch.cuda.is_initialized():
+            return
+        distinct: dict[int, torch.Tensor] = {}
+        for item in weights:
+            if is_dense(item) and item.is_cpu and item.numel():
+                distinct.setdefault(memory_of(item), item)
+        left = _BEGUN_AHEAD * sum(item.nbytes for item in distinct.values()) / self._crew.size
+        for source, form in zip(distinct.values(), self._layout, strict=False):
+            if (left := left - source.nbytes) < 0 or _form(source) != form:
+                break
+            self._begun.append(source)
+        if self._begun:
+            self._crew.submit(partial(copying.copy_beside_python, list(zip(self._buffers, self._begun, strict=False))))
 
     def copy(
         self, tree: Any, later: Callable[[torch.Tensor, torch.Tensor], bool] = lambda source, buffer: False
@@ -79,7 +110,7 @@ class HostBuffers:
             if type(tensor) is not torch.Tensor and is_dtensor(tensor):
                 enlist(local_part(tensor))
             elif is_dense(tensor) and tensor.numel():
-                form = tensor.shape, tensor.dtype, tensor.stride()
+                form = _form(tensor)
                 slot = slot_of[id(tensor)] = slots.setdefault((tensor.data_ptr(), tensor.device, form), len(sources))
                 if slot == len(sources):
                     sources.append(tensor)
@@ -98,15 +129,23 @@ class HostBuffers:
         for tensor in plain.all_tensors(tree):
             enlist(tensor)
         gpus = {source.device for source in sources if source.is_cuda}
+        if layout != self._layout or not all(map(operator.is_, self._begun, sources)):
+            self.stop_copying()
         with torch.inference_mode(False), torch.no_grad():
             self._arrange(sources, layout, gpu=next(iter(gpus), None))
-            with copying.on_threads(torch.get_num_threads()) as submit:
-                for buffer, source in zip(self._buffers, sources, strict=True):
-                    if not later(source, buffer):
-                        copying.copy(buffer, source, submit)
+            # The large copies go last, since Python runs slowly in the cold cache that they leave.
+            result = plain.map_tensors(tree, copied)
+            pairs = list(zip(self._buffers, sources, strict=True))[len(self._begun) :]
+            copying.share_out([(buffer, source) for buffer, source in pairs if not later(source, buffer)], self._crew)
+            self.stop_copying()
             for device in gpus:
                 torch.cuda.synchronize(device)
-            return plain.map_tensors(tree, copied)
+            return result
+
+    def stop_copying(self) -> None:
+        """Wait until no thread reads the job's tensors. Call it if ``begin`` or ``copy`` is followed by an error."""
+        self._begun = []
+        self._crew.finish()
 
     def release(self) -> None:
         self._stop_touching()
@@ -126,6 +165,7 @@ class HostBuffers:
         if is_new and gpu is not None and self._pinned_at is None:
             self._pin(self._memory, gpu)
         self._layout, self._buffers = layout, []
+        self._crew = Crew(min(torch.get_num_threads(), size // _BYTES_PER_THREAD + 1, _MAX_THREADS))
         for source, offset in zip(sources, offsets, strict=True):
             # Each buffer is a storage of its own, so that a file takes only the tensors that it holds.
             flat = torch.frombuffer(self._memory, dtype=source.dtype, count=source.numel(), offset=offset)
@@ -162,6 +202,10 @@ class HostBuffers:
             with contextlib.suppress(RuntimeError):
                 torch.ones(1, device=gpu)
         log.warning("Could not pin %d MiB of host memory, so copies from the GPU are slower.", len(memory) >> 20)
+
+
+def _form(tensor: torch.Tensor) -> _Form:
+    return tensor.shape, tensor.dtype, tensor.stride()
 
 
 def _offsets(sizes: Iterable[int]) -> list[int]:

@@ -71,8 +71,12 @@ def capture(
     *,
     with_optimizers: bool = True,
     later: CheckLater | None = None,
+    when_settled: Callable[[Mapping[str, Any]], None] = lambda weights: None,
 ) -> Snapshot:
-    """A collective. It changes nothing, the random state included."""
+    """A collective. It changes nothing, the random state included.
+
+    ``when_settled`` gets the weights once the last ``state_dict`` has run, since one may swap others in for a moment.
+    """
 
     def collect() -> tuple[Anatomy, dict[str, Any], StoredState, RankState]:
         held, anatomy = state_and_anatomy(live.model)
@@ -85,6 +89,7 @@ def capture(
             _own(live, anatomy, pending, scope),
         )
         shared, own = _with_structure(live, anatomy, weights, parameters, shared, own, scope)
+        when_settled(weights)
         own = replace(_audited(live, weights, shared, own), ddp_buckets=buckets.capture(live, ranks))
         return anatomy, weights, replace(shared, progress=progress, metrics=numeric_metrics(metrics)), own
 

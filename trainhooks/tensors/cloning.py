@@ -11,9 +11,10 @@ from itertools import pairwise
 import torch
 
 from trainhooks.storage.pages import HUGE, POPULATE_WRITE, advise
-from trainhooks.tensors.copying import is_its_bytes, on_threads
+from trainhooks.tensors.copying import is_its_bytes
 from trainhooks.tensors.identity import is_dense
 from trainhooks.tensors.subclasses import is_wrapper, map_inner
+from trainhooks.threads import Crew
 
 _LARGE = 256 << 10
 _HUGE_PAGE = 2 << 20
@@ -48,10 +49,13 @@ def cloning_on_every_core() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
 
     yield clone
     # Only now: an allocation would have to wait for each thread that is bringing in pages.
-    with on_threads(min(cores, _MAX_THREADS)) as submit:
+    crew = Crew(min(cores, _MAX_THREADS))
+    try:
         for copy, tensor in pairs:
             for ends in _cut(copy.data_ptr(), 0, copy.nbytes, _PIECE):
-                submit(partial(filler.fill, copy, tensor, *ends))
+                crew.submit(partial(filler.fill, copy, tensor, *ends))
+    finally:
+        crew.finish()
 
 
 class _Filler:

@@ -24,7 +24,7 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     return kind is not None and isinstance(value, kind)
 
 
-def is_dense(value: torch.Tensor) -> bool:
+def is_dense(value: Any) -> bool:
     """Whether this is an ordinary strided tensor: not sparse, quantized, lazy or of a subclass."""
     return type(value) in _ORDINARY and value.layout is torch.strided and not (value.is_quantized or value.is_nested)
 
