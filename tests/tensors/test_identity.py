@@ -13,6 +13,7 @@ from torch import nn
 
 from tests.versions import fsdp_on_cpu
 from trainhooks.tensors.fingerprints import fingerprints, local_fingerprint
+from trainhooks.tensors.identity import Ties
 from trainhooks.tensors.names import unwrapped_state_dict
 from trainhooks.weights import FrozenChangedError, load_state_dict_into_model, with_check_parameter_frozen
 from trainhooks.weights.loading import like
@@ -72,3 +73,9 @@ def one_rank(folder, rank):
 
 if __name__ == "__main__":
     one_rank(sys.argv[1], int(sys.argv[2]))
+
+
+def test_ties_are_those_of_identity_among_views_of_one_storage():
+    flat, ties = torch.ones(8), Ties()
+    tensors = {"a": flat[:4], "b": flat[4:], "c": torch.ones(4), "d": flat[4:], "e": flat[:4].detach(), "f": flat}
+    assert [ties.earlier(*item) for item in tensors.items()] == [None, None, None, "b", "a", None]

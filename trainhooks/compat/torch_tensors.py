@@ -46,7 +46,7 @@ _KINDS: dict[torch.dtype, type] = {
 def copy_each(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Fill the first of each pair from the second, in one call."""
     if pairs:
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([buffer for buffer, _ in pairs], [source for _, source in pairs])
 
 
 def pickled_parts(storage: Any) -> tuple[torch.UntypedStorage, torch.dtype, type]:

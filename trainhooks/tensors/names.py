@@ -50,7 +50,7 @@ def _child(module: Module | None, name: str) -> Module | None:
 
 def unwrap(model: Module) -> Module:
     """The model inside its outer wrappers. Wrapped submodules stay as they are."""
-    while _child_wrapped_by(type(model)) and (inside := _inside(model)):
+    while _wrapped_child(model) and (inside := _inside(model)):
         model = inside[1]
     return model
 
