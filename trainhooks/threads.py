@@ -33,7 +33,7 @@ def in_thread(function: Callable[[], T], name: str) -> Future[T]:
 
 @contextlib.contextmanager
 def waiting_thread(name: str) -> Iterator[Callable[[Callable[[], Any]], Future[Any]]]:
-    """Yield an ``in_thread`` for one call, which returns at once. Starting a thread would wait for it to let go."""
+    """Yield an ``in_thread`` for one call, which returns at once. A new thread would take the GIL first."""
     work: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
 
     def hand_over(function: Callable[[], Any]) -> Future[Any]:
@@ -54,20 +54,24 @@ class Crew:
         self.size = size
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._helpers: list[Future[None]] = []
+        self._is_finishing = False
 
     def submit(self, task: Callable[[], object]) -> None:
+        if self._is_finishing:
+            self.finish()
         self._tasks.put(task)
         if len(self._helpers) + 1 < self.size:
             self._helpers.append(in_thread(partial(_work, self._tasks), "crew"))
 
     def finish(self) -> None:
-        """Do what is left. No task is still running when this returns or raises, and more may then be submitted."""
-        tasks, helpers, self._tasks, self._helpers = self._tasks, self._helpers, queue.SimpleQueue(), []
-        tasks.put(None)
+        """Do what is left, and wait for the others. If a Ctrl-C ends that wait, the crew's next use takes it up."""
+        self._is_finishing, helpers = True, self._helpers
+        self._tasks.put(None)
         try:
-            _work(tasks)
+            _work(self._tasks)
         finally:
             wait(helpers)
+            self._tasks, self._helpers, self._is_finishing = queue.SimpleQueue(), [], False
         for helper in helpers:
             helper.result()
 

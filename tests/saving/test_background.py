@@ -169,3 +169,32 @@ def test_garbage_collector_rests_during_the_stall_and_is_left_as_it_was(tmp_path
         finally:
             gc.enable()
     assert set(seen) == {False}
+
+
+class Repacking(torch.Tensor):
+    """A wrapper that keeps a copy of what it is given."""
+
+    def __new__(cls, inner):
+        return torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+
+    def __init__(self, inner):
+        self.inner = inner.clone()
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return Repacking(inner["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+def test_a_wrapper_is_rebuilt_around_buffers_that_are_full():
+    buffers = staging.HostBuffers()
+    for value in (1.0, 2.0):
+        copied = buffers.copy({"wrapped": Repacking(torch.full((1 << 20,), value))})
+        assert copied["wrapped"].inner.unique().tolist() == [value]
+    buffers.release()

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import wait
 
 import pytest
 import torch
@@ -56,3 +57,21 @@ def test_a_waiting_thread_that_gets_no_work_ends():
         raise KeyError
     thread.join(60)
     assert not thread.is_alive()
+
+
+def test_work_after_an_interrupted_wait_follows_the_work_before_it(monkeypatch):
+    crew, began, may_end, ended = Crew(2), threading.Event(), threading.Event(), []
+
+    def interrupted(helpers):
+        monkeypatch.setattr("trainhooks.threads.wait", wait)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("trainhooks.threads.wait", interrupted)
+    crew.submit(lambda: (began.set(), may_end.wait(60), ended.append("slow")))
+    assert began.wait(60)
+    with pytest.raises(KeyboardInterrupt):
+        crew.finish()
+    threading.Timer(0.05, may_end.set).start()
+    crew.submit(lambda: ended.append("later"))
+    crew.finish()
+    assert ended == ["slow", "later"]

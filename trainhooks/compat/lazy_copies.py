@@ -5,22 +5,17 @@ operator, ``.data``, ``numpy()`` or ``data_ptr()``, first moves the tensor to me
 gone by then, the tensor stays where it is and only loses its mark.
 """
 
-import ctypes
 import functools
 from typing import Any
 
 import torch
 
-from trainhooks.compat.torch_tensors import storage_id
+from trainhooks.compat.torch_tensors import memory_at, storage_id
 from trainhooks.errors import UsageError
 
 _private: Any = torch._C
 # Not in the CPU build of torch 2.6.
 SEES_ALIASES = hasattr(_private, "_storage_Use_Count")
-_READ_ONLY, _WRITABLE = 0x100, 0x200
-_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
 
 
 def lazy_copy(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -55,14 +50,7 @@ def readable(tensor: torch.Tensor) -> memoryview:
     start, size = int(tensor.storage_offset()) * tensor.itemsize, tensor.nbytes
     if start + size > tensor.untyped_storage().nbytes():
         raise UsageError(f"A tensor of shape {tuple(tensor.shape)} cannot be read: its memory has been freed.")
-    view: memoryview = _view(_private._data_address(tensor) + start, size, _READ_ONLY)
-    return view
-
-
-def memory_at(address: int, size: int) -> memoryview:
-    """A view that can be written through, and that keeps nothing alive."""
-    view: memoryview = _view(address, size, _WRITABLE)
-    return view
+    return memory_at(_private._data_address(tensor) + start, size).toreadonly()
 
 
 def _users(tensor: Any) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The memory behind a tensor, where torch has no public way to it that serves."""
 
+import ctypes
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -13,6 +14,10 @@ storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 local_shard: Callable[[Any], torch.Tensor] = attrgetter("_local_tensor")
 
 
+_WRITABLE = 0x200
+_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 # They tell a tensor on the CPU from a sparse, nested, named or negated one. `is_neg()` would give up the GIL.
 _dispatch_keys: Callable[[torch.Tensor], object] = torch._C._dispatch_keys
 with torch.inference_mode(False):
@@ -41,6 +46,12 @@ _KINDS: dict[torch.dtype, type] = {
     torch.bfloat16: torch.BFloat16Storage,
     torch.int64: torch.LongStorage,
 }
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    """A view that keeps nothing alive. ``Tensor.numpy()`` would mark the storage as never to be resized."""
+    view: memoryview = _view(address, size, _WRITABLE)
+    return view
 
 
 def copy_each(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -96,7 +96,7 @@ def tensors(tree: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, torch.Tens
 
 
 def all_tensors(tree: Any) -> list[torch.Tensor]:
-    """As ``tensors``, in no fixed order and with no paths, which is several times quicker."""
+    """As ``tensors``, but breadth first and with no paths, which is several times quicker."""
     found, pending = [], [tree]
     for part in pending:
         if type(part) is torch.Tensor:

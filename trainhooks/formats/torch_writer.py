@@ -17,8 +17,7 @@ from typing import Any, BinaryIO
 import torch
 from zlib_ng import zlib_ng
 
-from trainhooks.compat.lazy_copies import memory_at
-from trainhooks.compat.torch_tensors import PICKLED_STORAGES, pickled_parts, quick_reduction, storage_id
+from trainhooks.compat.torch_tensors import PICKLED_STORAGES, memory_at, pickled_parts, quick_reduction, storage_id
 from trainhooks.storage.digest import CHUNK, HashingWriter
 from trainhooks.storage.direct import alignment_for
 
@@ -77,7 +76,6 @@ def _chunks(storage: torch.UntypedStorage) -> Iterator[memoryview]:
         for start in range(0, size, _DEVICE_CHUNK):
             yield flat[start : start + _DEVICE_CHUNK].cpu().numpy().data
     elif size:
-        # Not Tensor.numpy(), which would mark the live storage as never to be resized.
         view = memory_at(storage.data_ptr(), size)
         for start in range(0, size, CHUNK):
             yield view[start : start + CHUNK]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import socket
 import time
@@ -116,13 +117,14 @@ class Saver:
         name = name_for(self._state.progress, epoch_end=order.epoch_end)
         self._witness.before_capture()
         self.order, self.was_dropped = order, False
-        with waiting_thread("save") as in_background:
+        stages = self._buffers is not None and not order.urgent
+        with waiting_thread("save") if stages else contextlib.nullcontext() as in_background:
             snapshot, pending = self._take(order, name)
             manifest = replace(snapshot.manifest(), origin=replace(self.origin, name=name))
             draft = Record(storage.join(self._to.store.directory, name), manifest)
             write = partial(self._writer.write, snapshot, pending, name, order.tolerated, self.started_at)
             outcome = Future[Outcome]()
-            if snapshot.is_staged:
+            if in_background and snapshot.is_staged:
                 outcome = in_background(write)
             else:
                 outcome.set_result(write())
@@ -197,12 +199,13 @@ class Saver:
         pending = self._deferral.begin(order.reasons, may_slip=not (order.epoch_end or order.pinned or order.urgent))
         try:
             snapshot = self._capture(order, name)
-            staged = None if order.urgent else self._ranks.together(partial(self._stage, snapshot))
+            if not order.urgent:
+                snapshot = self._ranks.together(partial(self._stage, snapshot)) or snapshot
         finally:
             if self._buffers is not None:
                 self._buffers.stop_copying()
         self._deferral.watch(snapshot.trainer.skipped)
-        return staged or snapshot, pending
+        return snapshot, pending
 
     def _capture(self, order: SaveOrder, name: str) -> Snapshot:
         state, to = self._state, self._to

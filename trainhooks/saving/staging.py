@@ -126,6 +126,7 @@ class HostBuffers:
                 return with_local_part(tensor, copied(local_part(tensor)))
             return map_inner(tensor, copied) if is_wrapper(tensor) else host_copy(tensor)
 
+        # A snapshot's weights come first, which is where ``begin`` expects them.
         for tensor in plain.all_tensors(tree):
             enlist(tensor)
         gpus = {source.device for source in sources if source.is_cuda}
@@ -133,14 +134,13 @@ class HostBuffers:
             self.stop_copying()
         with torch.inference_mode(False), torch.no_grad():
             self._arrange(sources, layout, gpu=next(iter(gpus), None))
-            # The large copies go last, since Python runs slowly in the cold cache that they leave.
-            result = plain.map_tensors(tree, copied)
             pairs = list(zip(self._buffers, sources, strict=True))[len(self._begun) :]
             copying.share_out([(buffer, source) for buffer, source in pairs if not later(source, buffer)], self._crew)
             self.stop_copying()
             for device in gpus:
                 torch.cuda.synchronize(device)
-            return result
+            # Only now: a wrapper's constructor may read the tensors that it is given.
+            return plain.map_tensors(tree, copied)
 
     def stop_copying(self) -> None:
         """Wait until no thread reads the job's tensors. Call it if ``begin`` or ``copy`` is followed by an error."""
@@ -148,6 +148,7 @@ class HostBuffers:
         self._crew.finish()
 
     def release(self) -> None:
+        self.stop_copying()
         self._stop_touching()
         if self._pinned_at is not None:
             torch.cuda.cudart().cudaHostUnregister(self._pinned_at)

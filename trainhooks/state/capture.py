@@ -75,7 +75,8 @@ def capture(
 ) -> Snapshot:
     """A collective. It changes nothing, the random state included.
 
-    ``when_settled`` gets the weights once the last ``state_dict`` has run, since one may swap others in for a moment.
+    ``when_settled`` gets the weights once the job's own ``state_dict`` methods have run, since one may swap others in
+    for a moment. Nothing that comes after it may write to them.
     """
 
     def collect() -> tuple[Anatomy, dict[str, Any], StoredState, RankState]:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from trainhooks.errors import MismatchError
 from trainhooks.ranks import Ranks
 from trainhooks.tensors.fingerprints import fingerprint, fingerprints, local_fingerprint
-from trainhooks.tensors.identity import Ties, identity, is_dense, is_dtensor
+from trainhooks.tensors.identity import Ties, identity, is_dense, is_dtensor, local_part
 from trainhooks.tensors.names import unwrapped_buffers, unwrapped_parameters, unwrapped_state_dict
 from trainhooks.weights.mismatches import summarise
 from trainhooks.weights.patterns import matching_names
@@ -51,8 +51,8 @@ class FrozenBase:
         now: dict[str, str] = {}
         ties = Ties()
         for name, before in self._local.items():
-            value: Any = weights.get(name)
-            if is_dense(value) and (first := ties.earlier(name, value)) is not None:
+            local = local_part(value := weights.get(name))
+            if is_dense(local) and (first := ties.earlier(name, local)) is not None:
                 now[name] = now[first]
             else:
                 now[name] = before if later and later(name, value, before) else local_fingerprint(value)

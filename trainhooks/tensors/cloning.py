@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 
 from trainhooks.storage.pages import HUGE, POPULATE_WRITE, advise
-from trainhooks.tensors.copying import is_its_bytes
+from trainhooks.tensors.copying import is_large_block
 from trainhooks.tensors.identity import is_dense
 from trainhooks.tensors.subclasses import is_wrapper, map_inner
 from trainhooks.threads import Crew
@@ -42,7 +42,7 @@ def cloning_on_every_core() -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def clone(tensor: torch.Tensor) -> torch.Tensor:
-        if not is_its_bytes(tensor) or tensor.requires_grad:
+        if not is_large_block(tensor) or tensor.requires_grad:
             return quick_clone(tensor)
         pairs.append((torch.empty_like(tensor), tensor))
         return pairs[-1][0]

@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 import torch
 
-from trainhooks.compat.lazy_copies import memory_at, readable
+from trainhooks.compat.lazy_copies import readable
 from trainhooks.compat.threads import on_one_core
-from trainhooks.compat.torch_tensors import copy_each
+from trainhooks.compat.torch_tensors import copy_each, memory_at
 from trainhooks.tensors.identity import is_dense
 from trainhooks.threads import Crew
 
@@ -25,7 +25,7 @@ _PIECE = 16 << 20
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
-def is_its_bytes(tensor: torch.Tensor) -> bool:
+def is_large_block(tensor: torch.Tensor) -> bool:
     """Whether this is a large tensor on the CPU, whose memory holds its values in order and nothing else."""
     if not is_dense(tensor) or tensor.nbytes < _ROW:
         return False
@@ -33,7 +33,7 @@ def is_its_bytes(tensor: torch.Tensor) -> bool:
 
 
 def copy(buffer: torch.Tensor, source: torch.Tensor) -> None:
-    if is_its_bytes(source):
+    if is_large_block(source):
         _copy_bytes(buffer, source, 0, source.nbytes)
     else:
         buffer.copy_(source)
@@ -45,7 +45,7 @@ def share_out(pairs: Sequence[Pair], crew: Crew) -> None:
     for buffer, source in pairs:
         if not source.is_cpu:
             buffer.copy_(source, non_blocking=source.is_cuda)
-        elif source.nbytes >= _ROW and is_its_bytes(source):
+        elif is_large_block(source):
             for start in range(0, source.nbytes, _PIECE):
                 crew.submit(partial(_copy_bytes, buffer, source, start, start + _PIECE))
         else:

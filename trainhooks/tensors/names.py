@@ -38,9 +38,10 @@ def _child_wrapped_by(kind: type) -> str | None:
 
 def _inside(module: Module | None) -> tuple[str, Module] | None:
     """The name and the module that a wrapper holds; None for any other module."""
-    name = _wrapped_child(module)
-    inner = _child(module, name) if name else None
-    return (name, inner) if name and inner is not None else None
+    kind: type = type(module)
+    if (name := _child_wrapped_by(kind)) is None or (inner := _child(module, name)) is None:
+        return None
+    return name, inner
 
 
 def _child(module: Module | None, name: str) -> Module | None:
@@ -50,7 +51,7 @@ def _child(module: Module | None, name: str) -> Module | None:
 
 def unwrap(model: Module) -> Module:
     """The model inside its outer wrappers. Wrapped submodules stay as they are."""
-    while _wrapped_child(model) and (inside := _inside(model)):
+    while inside := _inside(model):
         model = inside[1]
     return model
 

@@ -10,7 +10,7 @@ from trainhooks.state.audit.survey import Kind, Node, Path
 _VALUE = Kind.VALUE  # An enum is slow to look up a member.
 _SAVED = Kind.SAVED
 # Their nodes hold nothing of the job's, and never change.
-_SMALL = (bool, int, float)
+_SHARED = (bool, int, float)
 _CONTAINERS = (Kind.DICT, Kind.LIST)
 _HOLDERS = (Kind.OBJECT, Kind.DICT, Kind.LIST)
 _TENSORS = (Kind.TENSOR, Kind.SAVED)
@@ -36,8 +36,10 @@ class Change:
 
 
 def outline(node: Node) -> Node:
-    """A copy to compare with later, which keeps none of the job's objects alive."""
-    children = {step: child if type(child.value) in _SMALL else outline(child) for step, child in node.children.items()}
+    """The tree to compare with later, which keeps none of the job's objects alive but its numbers."""
+    children = {
+        step: child if type(child.value) in _SHARED else outline(child) for step, child in node.children.items()
+    }
     return Node(node.kind, None, node.mark, children, node.identity)
 
 

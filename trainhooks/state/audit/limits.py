@@ -122,11 +122,11 @@ def is_client(value: object) -> bool:
 
 @lru_cache(maxsize=1024)
 def _places(
-    kind: type, keys: tuple[Any, ...], ignored: frozenset[str] | None
+    kind: type, keys: tuple[Any, ...], listed: frozenset[str] | None
 ) -> tuple[list[str], list[tuple[str, Any]]]:
     """The keys and the slots that are read, which are the same for most objects of one class."""
     reading = reading_of(kind)
-    skipped = reading.skipped.union(ignored or (), deepspeed_objects.own_attributes(keys))
+    skipped = reading.skipped.union(listed or (), deepspeed_objects.own_attributes(keys))
     names = [
         key for key in keys if type(key) is str and key not in skipped and not key.startswith(bookkeeping.PREFIXES)
     ]

@@ -31,6 +31,10 @@ class _Form(NamedTuple):
     is_parameter: bool
 
 
+# A plain tuple is several times quicker to make.
+_Fields = tuple[torch.dtype, torch.Size, tuple[int, ...] | None, str | None, bool]
+
+
 class Blueprint:
     """The tensors that a module has as a launch builds it."""
 
@@ -85,9 +89,9 @@ class Blueprint:
         return f"has become {new.dtype}" if new.strides is None and old.dtype != new.dtype else None
 
 
-def _forms(state: Mapping[str, Any], anatomy: Anatomy) -> dict[str, tuple[Any, ...] | None]:
-    """The fields of each tensor's ``_Form``. None stands for a lazy tensor, which takes any form."""
-    forms: dict[str, tuple[Any, ...] | None] = {}
+def _forms(state: Mapping[str, Any], anatomy: Anatomy) -> dict[str, _Fields | None]:
+    """None stands for a lazy tensor, which takes any form."""
+    forms: dict[str, _Fields | None] = {}
     ties, others = Ties(), dict[int, str]()
     for tensors, is_parameter in ((anatomy.parameters, True), (anatomy.buffers, False)):
         for name, held in tensors.items():
