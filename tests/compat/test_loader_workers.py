@@ -17,7 +17,9 @@ def signal_self(batch):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_worker_is_recognised_outlives_a_signal_and_still_obeys_terminate(kind):
+def test_a_worker_is_recognised_outlives_a_signal_and_still_obeys_terminate(kind, monkeypatch):
+    # An idle worker may not run its handler until its wait for an index times out, which takes 5 s.
+    monkeypatch.setattr("trainhooks.compat.loader_workers._SECONDS_BEFORE_KILL", 30)
     with shielded_workers([signal.SIGTERM]):
         batches = iter(kind(range(3), num_workers=1, collate_fn=signal_self))
         (pid,) = {next(batches) for _ in range(3)}
