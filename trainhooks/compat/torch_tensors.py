@@ -19,9 +19,9 @@ _view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, c
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 # They tell a tensor on the CPU from a sparse, nested, named or negated one. `is_neg()` would give up the GIL.
-_dispatch_keys: Callable[[torch.Tensor], object] = torch._C._dispatch_keys
+_dispatch_keys: Callable[[torch.Tensor], Any] = torch._C._dispatch_keys
 with torch.inference_mode(False):
-    _ORDINARY_KEYS = _dispatch_keys(torch.empty(0, device="cpu"))
+    _ORDINARY_KEYS = _dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
 
 
 class _TypedMemory(NamedTuple):
@@ -73,7 +73,7 @@ def quick_reduction(value: Any) -> tuple[Any, ...] | None:
     """What `__reduce_ex__` gives for the most ordinary tensors, without its many checks. None for any other value."""
     if type(value) is not torch.Tensor or value.dtype not in _KINDS or value.requires_grad or vars(value):
         return None
-    if _dispatch_keys(value) != _ORDINARY_KEYS:
+    if _dispatch_keys(value).raw_repr() != _ORDINARY_KEYS:
         return None
     memory = _TypedMemory(value.untyped_storage(), value.dtype, _KINDS[value.dtype])
     form = value.storage_offset(), tuple(value.shape), value.stride()
