@@ -74,12 +74,12 @@ def test_a_save_is_right_when_the_weights_no_longer_go_to_the_same_places(tmp_pa
     assert len(head_starts) == 2
 
 
-def test_weights_that_a_state_dict_swaps_in_for_a_moment_are_not_saved(tmp_path, model):
+def test_weights_that_a_state_dict_swaps_in_for_a_moment_are_not_saved(tmp_path, model, head_starts):
     class Average:
         def state_dict(self):
             own = model[0].weight.detach().clone()
             model[0].weight.data.zero_()
-            time.sleep(0.1)
+            time.sleep(0.4)
             model[0].weight.data.copy_(own)
             return {}
 
