@@ -14,7 +14,7 @@ import torch
 from trainhooks.compat.lazy_copies import readable
 from trainhooks.compat.threads import on_one_core
 from trainhooks.compat.torch_tensors import copy_each, memory_at
-from trainhooks.tensors.identity import is_dense
+from trainhooks.tensors.identity import is_dense, lies_in_order
 from trainhooks.threads import Crew
 
 # glibc gives a range of this size to the processor's own copy, which does not read the lines that it overwrites.
@@ -26,10 +26,8 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 def is_large_block(tensor: torch.Tensor) -> bool:
-    """Whether this is a large tensor on the CPU, whose memory holds its values in order and nothing else."""
-    if not is_dense(tensor) or tensor.nbytes < _ROW:
-        return False
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    # The size comes first, since it settles most tensors.
+    return is_dense(tensor) and tensor.nbytes >= _ROW and lies_in_order(tensor)
 
 
 def copy(buffer: torch.Tensor, source: torch.Tensor) -> None:

@@ -36,7 +36,7 @@ from torch.nn.parameter import is_lazy
 
 from trainhooks.compat.lazy_copies import readable
 from trainhooks.errors import UsageError
-from trainhooks.tensors.identity import identity, is_dense, is_dtensor, local_part, on_mesh
+from trainhooks.tensors.identity import identity, is_dtensor, lies_in_order, local_part, on_mesh
 
 _CHUNK_BYTES = 16 << 20
 
@@ -67,7 +67,7 @@ def fingerprints(state_dict: Mapping[str, Any], names: Iterable[str]) -> dict[st
 
 
 def _fingerprint(value: Any, gather: Callable[[Any], Any]) -> str:
-    if isinstance(value, torch.Tensor) and _lies_in_order(value):
+    if isinstance(value, torch.Tensor) and lies_in_order(value):
         digest = _begun(value.dtype, value.shape).copy()
         if value.numel():
             digest.update(readable(value))
@@ -135,11 +135,6 @@ def _tensor_fingerprint(tensor: torch.Tensor, items: Callable[[str, Iterable[Any
         entries = tensor.to_sparse_coo().coalesce()
         return items("sparse", [list(tensor.shape), entries.indices(), entries.values()])
     return _hash(header, _chunks(tensor))
-
-
-def _lies_in_order(tensor: torch.Tensor) -> bool:
-    """Whether its memory is the body of its fingerprint, as it stands."""
-    return is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[Any]:

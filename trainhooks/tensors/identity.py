@@ -29,6 +29,11 @@ def is_dense(value: Any) -> bool:
     return type(value) in _ORDINARY and value.layout is torch.strided and not (value.is_quantized or value.is_nested)
 
 
+def lies_in_order(tensor: torch.Tensor) -> bool:
+    """Whether it is on the CPU, and its memory holds its values in order and nothing else."""
+    return is_dense(tensor) and tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def local_part(value: Any) -> Any:
     """This rank's shard of a DTensor; any other value as it is."""
     return local_shard(value) if type(value) not in _ORDINARY and is_dtensor(value) else value

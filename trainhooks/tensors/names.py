@@ -38,8 +38,7 @@ def _child_wrapped_by(kind: type) -> str | None:
 
 def _inside(module: Module | None) -> tuple[str, Module] | None:
     """The name and the module that a wrapper holds; None for any other module."""
-    kind: type = type(module)
-    if (name := _child_wrapped_by(kind)) is None or (inner := _child(module, name)) is None:
+    if (name := _wrapped_child(module)) is None or (inner := _child(module, name)) is None:
         return None
     return name, inner
 

@@ -52,7 +52,7 @@ def capture(states: Mapping[str, Any]) -> list[list[View]]:
 def _lie_apart(states: Mapping[str, Any]) -> bool:
     """Whether each tensor outside the model has a storage to itself, and no gaps. That is the usual case."""
     others = list(filter(is_dense, plain.all_tensors([state for name, state in states.items() if name != MODEL])))
-    memories = {storage_id(tensor.untyped_storage()) for tensor in others}
+    memories = set(map(memory_of, others))
     if len(memories) < len(others) or not all(map(torch.Tensor.is_contiguous, others)):
         return False
     return memories.isdisjoint(map(memory_of, plain.all_tensors(states.get(MODEL))))
