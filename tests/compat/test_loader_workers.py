@@ -17,12 +17,25 @@ def signal_self(batch):
 
 
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
-def test_a_worker_is_recognised_outlives_a_signal_and_still_obeys_terminate(kind, monkeypatch):
-    # An idle worker may not run its handler until its wait for an index times out, which takes 5 s.
-    monkeypatch.setattr("trainhooks.compat.loader_workers._SECONDS_BEFORE_KILL", 30)
+def test_a_worker_is_recognised_outlives_a_signal_and_still_obeys_terminate(kind):
     with shielded_workers([signal.SIGTERM]):
         batches = iter(kind(range(3), num_workers=1, collate_fn=signal_self))
         (pid,) = {next(batches) for _ in range(3)}
+        (worker,) = (child for child in multiprocessing.active_children() if child.pid == pid)
+        worker.terminate()
+        worker.join()
+    assert worker.exitcode == 0
+
+
+def miss_the_next_signal(batch):
+    handler = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, handler))
+    return os.getpid()
+
+
+def test_a_worker_that_misses_its_dismissal_is_told_again_and_not_killed():
+    with shielded_workers([signal.SIGTERM]):
+        batches = iter(DataLoader(range(1), num_workers=1, collate_fn=miss_the_next_signal))
+        pid = next(batches)
         (worker,) = (child for child in multiprocessing.active_children() if child.pid == pid)
         worker.terminate()
         worker.join()

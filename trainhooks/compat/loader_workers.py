@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 _SHIELDED, _DISMISSED, _EXPOSED = range(3)
 _WORKER_MODULES = ("torch.utils.data.", "torchdata.")
 _SECONDS_BEFORE_KILL = 2.0
+_DISMISSALS = 10
 
 
 @contextmanager
@@ -126,10 +127,13 @@ def _run_worker(loop: Callable[..., None], signals: frozenset[int], order: Any, 
 def _dismiss(reference: Callable[[], Any], order: Any) -> None:
     popen = reference()
     order.value = _DISMISSED
-    type(popen).terminate(popen)
+    # A signal that comes just as the worker begins to wait for an index does not end that wait, and a second one does.
+    for _ in range(_DISMISSALS):
+        type(popen).terminate(popen)
+        if popen.wait(_SECONDS_BEFORE_KILL / _DISMISSALS) is not None:
+            return
     # A Python handler never runs in a worker that is stuck in native code.
-    if popen.wait(_SECONDS_BEFORE_KILL) is None:
-        popen.kill()
+    popen.kill()
 
 
 def _warn_of_running_workers() -> None:
