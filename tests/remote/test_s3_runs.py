@@ -128,3 +128,20 @@ def test_history_status_and_rollback(url, tmp_path):
     th.tools.rollback(url, "epoch_1", skip_batches=1)
     assert_ends_alike(Reporting(url).train(3), without(tmp_path, [(1, 0)]))
     assert [run.state for run in th.tools.status(url.rpartition("/")[0]) if run.directory == url] == ["finished"]
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+@pytest.mark.parametrize("in_bucket", ["parent", "fork", "parent fork"])
+def test_a_fork_keeps_its_parents_best_and_ends_as_the_parent_did(url, tmp_path, processor, in_bucket):
+    def train(directory, *more, seed=0):
+        hooks = [th.CheckpointHook(), th.BestCheckpointHook("score"), *more]
+        return Job(directory, seed).train(4, hooks, scores=[5, 8, 6, 7], processor=processor())
+
+    parent, fork = (f"{url if name in in_bucket else tmp_path}/{name}" for name in ("parent", "fork"))
+    straight = train(parent)
+    forked = train(fork, th.LoadCheckpointHook(resume_from=f"{parent}/epoch_3"), seed=1)
+
+    assert_same(forked.weights, straight.weights)
+    assert names(fork) == ["inherited_epoch_2", "epoch_4"]
+    assert_same(dict(th.load_weights(f"{fork}/output_best")), dict(th.load_weights(f"{parent}/epoch_2")))
+    assert {check.status for check in th.tools.verify(fork).checks} == {"ok"}
