@@ -6,7 +6,7 @@ import dis
 import inspect
 from types import FrameType
 
-_OWN = ("callers", "early_code", "late_code", "position", "run")
+_OWN = ("callers", "early_code", "late_code", "loops", "position", "run")
 _ON_THE_WAY = ("contextlib", *(f"trainhooks.run.{name}" for name in _OWN))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import posixpath
-import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
@@ -19,6 +18,7 @@ from trainhooks.hooks import arguments
 from trainhooks.processors.processor import CheckpointProcessor, live_for
 from trainhooks.run.held_parameters import with_parameters
 from trainhooks.run.lifecycle import Launch
+from trainhooks.run.loops import Loops
 from trainhooks.run.opening import mirror_of
 from trainhooks.run.position import LoopPosition
 from trainhooks.run.safe_points import Point
@@ -94,9 +94,7 @@ class Run:
         self._entered = False
         self._resumed_from: str | None = None
         self._id: str | None = None
-        self._passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-        self._counts_epochs = self._has_batches = self._after_batches = False
-        self._started_epoch: int | None = None
+        self._loops = Loops(self._position, self._stages)
         self._steps_to_watch = _WATCHED_STEPS
         self._metric_names: set[str] = set()
 
@@ -170,7 +168,7 @@ class Run:
     ) -> None:
         run, self._open = self._opened(), None
         # Loader workers stop now, while they are still shielded, and not whenever a traceback is dropped.
-        for batches in list(self._passes):
+        for batches in list(self._loops.passes):
             self._stack.callback(batches.close)
         if isinstance(error, SystemExit) and not error.code and self._position.unsaved:
             run.pitfalls.left_unsaved(self._position.step)
@@ -182,7 +180,7 @@ class Run:
 
     def epochs(self, n: int) -> Iterator[int]:
         """The zero-based numbers of the epochs that are left of ``n``. An epoch that the user did not end is ended."""
-        return self._epochs(self._opened(), arguments.whole(n, "The number of epochs", least=0))
+        return self._loops.epochs(self._opened(), arguments.whole(n, "The number of epochs", least=0), self.epoch_end)
 
     def batches(self, loader: Iterable[T]) -> Iterator[T]:
         """The loader's batches; after a resume, those that were left."""
@@ -206,12 +204,12 @@ class Run:
         In an interrupted epoch it copies the parameters, to undo what the trainer does to them before the next batch.
         """
         run, position = self._opened(), self._position
-        if self._started_epoch == position.epoch:
+        if self._loops.started_epoch == position.epoch:
             raise UsageError("epoch_start was called twice in one epoch. Call epoch_end as each epoch ends.")
         total = None if total_epochs is None else arguments.whole(total_epochs, "total_epochs")
         position.enter_epochs(total)
         run.pitfalls.check_schedulers()
-        self._begin_epoch(run)
+        self._loops.begin_epoch(run)
         if position.put_back is not None:
             # Frozen parameters that no checkpoint holds may be far more than the host has room for.
             stores_all = not (self._processor.skip_frozen or self._processor.skip_saving_parameters)
@@ -253,7 +251,7 @@ class Run:
             self._watch_step(run)
         run.points.reach(Point.STEP_END)
         run.pitfalls.late.watched = None
-        if not position.unsaved and self._passes:
+        if not position.unsaved and self._loops.passes:
             run.pitfalls.late.note_save("step_end", position.step)
         if is_watched:
             position.early.end_step()
@@ -261,7 +259,7 @@ class Run:
     def epoch_end(self, metrics: Mapping[str, Any] | None = None) -> None:
         """Call last in an epoch, after validation and the scheduler's step. It may save, and it may exit."""
         run = self._opened()
-        if self._counts_epochs and not self._position.in_epoch:
+        if self._loops.counts_epochs and not self._position.in_epoch:
             raise UsageError("epoch_end was called twice in one epoch, or after the last.")
         run.points.agree(Point.EPOCH_END)
         run.context.metrics = dict(run.points.shared_metrics({} if metrics is None else self._checked(metrics)))
@@ -272,17 +270,17 @@ class Run:
         without_value = {key for key, value in (metrics or {}).items() if value is None}
         shown = {key: value for key, value in run.context.metrics.items() if key not in without_value or value == value}
         run.recorder.add(self._position.step, self._position.epoch, shown)
-        self._after_batches = False
+        self._loops.after_batches = False
         run.pitfalls.check_optimizer_modes()
         run.pitfalls.note_schedulers("epoch_end")
         run.points.reach(Point.EPOCH_END)
-        if not self._position.unsaved and self._counts_epochs:
+        if not self._position.unsaved and self._loops.counts_epochs:
             run.pitfalls.late.note_save("epoch_end", self._position.step)
 
     def save(self) -> None:
         """Save now, on every rank. The checkpoint resumes exactly if this follows ``step_end`` or ``epoch_end``."""
         run, position = self._opened(), self._position
-        if position.batch_open or (position.in_epoch and self._after_batches):
+        if position.batch_open or (position.in_epoch and self._loops.after_batches):
             run.pitfalls.save_midway()
         run.context.request_save("manual")
         run.points.reach(Point.SAVE)
@@ -309,73 +307,13 @@ class Run:
     def _watch_step(self, run: Launch) -> None:
         if self._steps_to_watch == _WATCHED_STEPS:
             run.check_first_step()
-            if self._position.in_epoch and not self._has_batches:
+            if self._position.in_epoch and not self._loops.has_batches:
                 run.pitfalls.steps_without_batches()
         self._steps_to_watch -= 1
-        if self._passes:
+        if self._loops.passes:
             run.pitfalls.note_schedulers("step_end")
-
-    def _begin_epoch(self, run: Launch) -> None:
-        position = self._position
-        self._counts_epochs, self._started_epoch = True, position.epoch
-        if position.in_epoch:
-            position.reenter_epoch()
-            return
-        position.begin_epoch()
-        run.context.metrics = {}
-        for stage in self._stages.before_epoch:
-            stage(run.context)
-        position.note_epoch_random()
-
-    def _epochs(self, run: Launch, n: int) -> Iterator[int]:
-        position = self._position
-        position.enter_epochs(n)
-        self._counts_epochs = True
-        while position.epoch < n and (position.in_epoch or position.finished_by is None):
-            epoch = position.epoch
-            self._begin_epoch(run)
-            yield epoch
-            if position.epoch == epoch:
-                self.epoch_end()
-            run.pitfalls.check_schedulers()
-            run.pitfalls.late.check("epoch_end")
 
     def _new_pass(self, loader: Iterable[T], *, lasting: bool) -> Generator[T, None, None]:
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise UsageError(f"run.batches takes a DataLoader or another iterable, not a {type(loader).__name__}.")
-        batches = self._batches(self._opened(), loader, lasting)
-        self._position.early.make_pass(lasting=lasting)
-        self._passes.add(batches)
-        self._has_batches = True
-        return batches
-
-    def _batches(self, run: Launch, loader: Iterable[T], lasting: bool) -> Generator[T, None, None]:
-        position, context, before_batch = self._position, run.context, self._stages.before_batch
-        if position.finished_by is not None:
-            position.skip_passes()
-            return
-        self._after_batches = False
-        epoch = position.epoch if position.in_epoch and not lasting else None
-        batches = position.cursor.iterate(loader, epoch, lasting=lasting)
-        with position.within_pass(), contextlib.closing(batches):
-            if lasting:
-                yield next(batches)
-            for batch in batches:
-                position.close_batch()
-                if not position.step_open:
-                    self.step_start()
-                position.open_batch()
-                for stage in before_batch:
-                    stage(context, batch)
-                yield batch
-                position.close_batch()
-                if position.early.between_steps is not None:
-                    position.early.fetch_again(in_epoch=position.in_epoch)
-                if run.pitfalls.late.watched is not None:
-                    run.pitfalls.late.check("step_end")
-                if run.pitfalls.noted is not None:
-                    run.pitfalls.check_schedulers()
-                if position.finished_by is not None:
-                    return
-        self._after_batches = True
-        position.catch_up()
+        return self._loops.new_pass(self._opened(), loader, self.step_start, lasting=lasting)
