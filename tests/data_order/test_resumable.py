@@ -1,5 +1,6 @@
 import itertools
 import pickle
+import weakref
 from itertools import islice
 
 import pytest
@@ -170,3 +171,10 @@ def test_another_world_size_skips_and_repeats_nothing_but_padding(length, size, 
     seen = [item for share in first + deal(first[-1].end, after, None) for item in share.items]
     assert sorted(seen[:length]) == list(range(length))
     assert len(seen) - length < max(before, after)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_loader_keeps_no_batch_alive(workers):
+    batches = iter(ResumableLoader(range(8), 2, num_workers=workers))
+    first = weakref.ref(next(batches))
+    assert first() is None

@@ -125,11 +125,15 @@ class ResumableLoader(DataLoader[T_co]):
         self._latest_pass = this_pass = object()
         ends: deque[int] = deque()
         self._feed.tasks = self._tasks(self._order(), self._epoch, self._position, ends)
-        for batch in self._batches():
+
+        def counted(batch: Any) -> Any:
             end = ends.popleft()
             if self._latest_pass is this_pass:
                 self._position = end
-            yield batch
+            return batch
+
+        # A loop's variable would keep each batch's memory taken while the next is loaded.
+        yield from map(counted, self._batches())
         if self._latest_pass is this_pass:
             self._begin(self._epoch + 1)
 
