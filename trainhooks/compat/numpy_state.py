@@ -11,23 +11,23 @@ from typing import Any
 
 import numpy as np
 
-_TWISTER_BYTES = 4 * 625  # 624 words and the position
+_TWISTER = ctypes.c_ubyte * (4 * 625)  # 624 words and the position
 
 
 def undo_point() -> Callable[[], None]:
     """Return a function that puts NumPy's global generator back to where it is now."""
     bits = np.random.mtrand.get_bit_generator()
     if type(bits) is np.random.MT19937:
-        address = bits.ctypes.state_address
-        words = ctypes.string_at(address, _TWISTER_BYTES)
+        memory = memoryview(_TWISTER.from_address(bits.ctypes.state_address)).cast("B")
+        words = memory.tobytes()
 
         def undo() -> None:
             np.random.mtrand.set_bit_generator(bits)  # This drops a cached normal.
-            ctypes.memmove(address, words, _TWISTER_BYTES)
+            memory[:] = words
 
         # The one thing outside those bytes is a cached normal, which shows as a draw that leaves them unchanged.
         normal = np.random.standard_normal()
-        if ctypes.string_at(address, _TWISTER_BYTES) != words:
+        if memory.tobytes() != words:
             undo()
             return undo
         *key, position = memoryview(words).cast("I").tolist()

@@ -16,27 +16,28 @@ _WORDS = struct.Struct("i624I")  # the position, then the words
 _GENERATOR: Any = getattr(random.getstate, "__self__", None)
 
 
-def _address() -> int | None:
+def _memory() -> memoryview | None:
     start = object.__basicsize__
     if sys.implementation.name != "cpython" or type(_GENERATOR) is not random.Random:
         return None
     if random.Random.__basicsize__ < start + _WORDS.size:
         return None
-    position, *words = _WORDS.unpack(ctypes.string_at(id(_GENERATOR) + start, _WORDS.size))
-    return id(_GENERATOR) + start if (*words, position) == random.getstate()[1] else None
+    memory = memoryview((ctypes.c_ubyte * _WORDS.size).from_address(id(_GENERATOR) + start)).cast("B")
+    position, *words = _WORDS.unpack(memory)
+    return memory if (*words, position) == random.getstate()[1] else None
 
 
-_ADDRESS = _address()
+_MEMORY = _memory()
 
 
 def undo_point() -> Callable[[], None]:
     """Return a function that puts the `random` module's generator back to where it is now."""
-    if _ADDRESS is None:
+    if (memory := _MEMORY) is None:
         return partial(random.setstate, random.getstate())
-    words, normal = ctypes.string_at(_ADDRESS, _WORDS.size), _GENERATOR.gauss_next
+    words, normal = memory.tobytes(), _GENERATOR.gauss_next
 
     def undo() -> None:
-        ctypes.memmove(_ADDRESS, words, _WORDS.size)
+        memory[:] = words
         _GENERATOR.gauss_next = normal
 
     return undo
